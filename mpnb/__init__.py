@@ -1,0 +1,1 @@
+"""torch.multiprocessing that works in Jupyter."""

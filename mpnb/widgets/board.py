@@ -1,0 +1,132 @@
+"""One view over time: when it appears, which work it covers, and when it becomes a summary."""
+
+import contextvars
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from mpnb.status import Status
+from mpnb.widgets.polling import Pacer, poller
+from mpnb.widgets.scene import Recorder, Scene
+
+APPEAR_AFTER = 0.5  # Seconds of work without a break.
+LINGER = 1.0  # A pause shorter than this, between the calls of a loop, keeps the view live.
+
+
+class Source(Protocol):
+    """Something to watch. It may also have `cancel()`, `resize(n)` and `restart()`."""
+
+    def status(self) -> Status: ...
+
+
+class Screen(Protocol):
+    """Where a board shows. After `finish`, `draw` brings the live view back."""
+
+    def draw(self, scene: Scene, busy: Sequence[Source]) -> None: ...
+
+    def finish(self, scene: Scene) -> None: ...
+
+
+class Board:
+    """Follows the jobs that start from `since` until it is sealed, in any number of sources."""
+
+    def __init__(self, make_screen: Callable[[], Screen], since: float) -> None:
+        self.resting = False
+        self.last_active = since
+        self._make_screen = make_screen
+        self._screen: Screen | None = None
+        self._context = contextvars.copy_context()  # Output in it goes to the calling cell.
+        self._recorder = Recorder(since)
+        self._pacer = Pacer()
+        self._lock = threading.Lock()
+        # `submit` takes no lock, as its caller may hold one that `status()` needs.
+        self._arrivals: deque[Source] = deque()
+        self._announced: set[int] = set()
+        self._known: dict[weakref.ref[Source], None] = {}
+        # A source is held until its work is seen to end. Otherwise a pool that is used in one
+        # expression would be gone before its last snapshot.
+        self._busy: list[Source] = []
+        self._busy_since: float | None = None
+        self._forced = False
+        self._changed = False
+        self._broken = False
+
+    def submit(self, source: Source, force: bool) -> None:
+        if id(source) in self._announced or self._broken:
+            return
+        # Looking at once lets go of the pool before this one, in a loop that makes many.
+        hurry = bool(self._arrivals or self._known) and weakref.ref(source) not in self._known
+        hurry |= force and not self._forced
+        self._forced |= force
+        self.resting = False
+        self.last_active = time.monotonic()
+        self._busy_since = self._busy_since or self.last_active
+        self._announced.add(id(source))
+        self._arrivals.append(source)
+        poller.add(self, hurry=hurry)
+
+    def seal(self, moment: float) -> None:
+        """Leave the jobs that start after `moment` to the next board."""
+        self._recorder.until = moment
+
+    def poll(self) -> bool:
+        with self._lock:
+            try:
+                return not self._broken and self._context.run(self._refresh)
+            except Exception:
+                self._broken = True
+                self._busy.clear()
+                self._arrivals.clear()
+                raise
+
+    def _refresh(self) -> bool:
+        if self._pacer.due:
+            with self._pacer.refreshing():
+                self._take_snapshots()
+                self._show()
+        elif self._arrivals or self._sealed:
+            self._take_snapshots()
+            if self._sealed and not self._busy:
+                self._show()
+        return not self.resting
+
+    @property
+    def _sealed(self) -> bool:
+        return self._recorder.until <= time.monotonic()
+
+    def _take_snapshots(self) -> None:
+        arrived = []
+        while self._arrivals:
+            arrived.append(self._arrivals.popleft())
+            self._announced.discard(id(arrived[-1]))
+            self._known[weakref.ref(arrived[-1])] = None
+        busy = {}
+        for key in self._known:
+            source = key()
+            if source is not None and self._recorder.record(key, source.status()):
+                busy[key] = source
+        for key in self._recorder.retire(key for key in self._known if key not in busy):
+            del self._known[key]
+        self._changed |= bool(arrived or busy)
+        self._busy = list(busy.values())
+        if busy:
+            self.last_active = time.monotonic()
+
+    def _show(self) -> None:
+        worked = self.last_active - (self._busy_since or self.last_active)
+        if self._screen is None and (self._forced or worked >= APPEAR_AFTER):
+            self._screen = self._make_screen()
+        if not self._changed:
+            self._busy_since = None
+
+        quiet = self._sealed or time.monotonic() - self.last_active >= LINGER
+        over = quiet and not self._busy
+        if self._screen and not over:
+            self._screen.draw(self._recorder.scene(), self._busy)
+        elif self._screen and (self._changed or not self.resting):
+            self._screen.finish(self._recorder.scene())
+        self._changed = False
+        self.resting = over

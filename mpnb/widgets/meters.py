@@ -1,0 +1,95 @@
+"""Measuring what snapshots leave out: each process's CPU and memory, and shared memory."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+
+from mpnb.status import SharedMemory
+from mpnb.widgets.scene import Scene, Usage
+
+CPU_INTERVAL = 0.5
+SHARED_INTERVAL = 0.5
+OWN_MEMORY_INTERVAL = 2.0
+OWN_MEMORY_BUDGET = 0.004  # Seconds a reading. Each process takes a walk over its page tables.
+HISTORY_POINTS = 400
+
+
+class _Gauge:
+    """One process."""
+
+    def __init__(self, pid: int) -> None:
+        self.usage = Usage(None, None)
+        self.memory_read = -math.inf
+        self._cpu_read: float | None = None
+        self._process = psutil.Process(pid)
+
+    def read_cpu(self, now: float) -> None:
+        if self._cpu_read is None:
+            self._process.cpu_percent()  # The first call only sets the baseline.
+            self._cpu_read = now
+        elif now - self._cpu_read >= CPU_INTERVAL:
+            self.usage = self.usage._replace(cpu=self._process.cpu_percent() / 100)
+            self._cpu_read = now
+
+    def read_memory(self, now: float) -> None:
+        self.memory_read = now
+        # The unique set leaves out pages shared with the fork server or with other workers.
+        if own_bytes := self._process.memory_full_info().uss:
+            self.usage = self.usage._replace(own_bytes=own_bytes)
+
+
+class Meters:
+    """Adds measurements to scenes, taking each one only as often as it is worth."""
+
+    def __init__(self) -> None:
+        self._gauges: dict[int, _Gauge] = {}
+        self._memory: SharedMemory | None = None
+        self._history: list[tuple[float, float]] = []
+
+    def measure(self, scene: Scene, *, final: bool = False) -> Scene:
+        """A `final` scene is kept, so its memory is fresh and it has no CPU figures."""
+        now = time.monotonic()
+        self._read_processes(scene, now, OWN_MEMORY_BUDGET * (10 if final else 1))
+        if final or not self._history or now - self._history[-1][0] >= SHARED_INTERVAL:
+            self._read_shared_memory(now)
+        return replace(
+            scene,
+            usage={
+                pid: gauge.usage._replace(cpu=None) if final else gauge.usage
+                for pid, gauge in self._gauges.items()
+            },
+            memory=self._memory,
+            memory_history=tuple(self._history),
+        )
+
+    def _read_processes(self, scene: Scene, now: float, budget: float) -> None:
+        local = {each.pid: each for each in scene.workers if each.pid and each.host is None}
+        self._gauges = {pid: gauge for pid, gauge in self._gauges.items() if pid in local}
+        alive = []
+        for pid, worker in local.items():
+            if worker.state not in ("exited", "dead"):
+                with suppress(psutil.Error):  # It may have gone since the snapshot.
+                    if pid not in self._gauges:
+                        self._gauges[pid] = _Gauge(pid)
+                    self._gauges[pid].read_cpu(now)
+                    alive.append(self._gauges[pid])
+
+        deadline = time.monotonic() + budget
+        for gauge in sorted(alive, key=lambda gauge: gauge.memory_read):
+            if now - gauge.memory_read < OWN_MEMORY_INTERVAL or time.monotonic() > deadline:
+                break
+            with suppress(psutil.Error):
+                gauge.read_memory(now)
+
+    def _read_shared_memory(self, now: float) -> None:
+        from mpnb.sharing import shared_memory
+
+        self._memory = shared_memory()
+        self._history.append((now, self._memory.total_bytes))
+        if len(self._history) > HISTORY_POINTS:  # Halve the detail, and keep the peaks.
+            first, *middle, last = self._history
+            pairs = (middle[start : start + 2] for start in range(0, len(middle), 2))
+            self._history = [first, *(max(pair, key=lambda p: p[1]) for pair in pairs), last]

@@ -1,0 +1,88 @@
+"""The one thread that refreshes every live view, and lives only while there is one."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+INTERVAL = 0.2
+LONGEST_INTERVAL = 2.0
+CPU_SHARE = 0.01  # Of one core.
+
+log = logging.getLogger("mpnb")
+
+
+class Polled(Protocol):
+    def poll(self) -> bool:
+        """Refresh, and tell whether to go on."""
+
+
+class Pacer:
+    """Spaces out a view's refreshes: one that costs more to draw is drawn less often."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+        # Their median counts, so that the imports of a first draw don't hold up the second.
+        self._costs = deque([0.0] * 3, maxlen=3)
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    @contextmanager
+    def refreshing(self, at_least: float = INTERVAL) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self._costs.append(time.thread_time() - began)
+        pause = min(max(at_least, sorted(self._costs)[1] / CPU_SHARE), LONGEST_INTERVAL)
+        self._next = time.monotonic() + pause
+
+
+class Poller:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()  # Never held while a view or a source runs.
+        self._views: dict[Polled, object] = {}
+        self._hurry = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def add(self, view: Polled, *, hurry: bool = False) -> None:
+        with self._lock:
+            # A new ticket each time, so that a view added while it is bowing out stays.
+            self._views[view] = object()
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._run, name="mpnb-views", daemon=True)
+                self._thread.start()
+        if hurry:
+            self._hurry.set()
+
+    def poll_now(self, view: Polled) -> None:
+        """Refresh one view from the calling thread."""
+        ticket = self._views.get(view)
+        try:
+            wanted = view.poll()
+        except Exception:
+            log.exception("mpnb's live view failed. The work itself goes on.")
+            wanted = False
+        with self._lock:
+            if not wanted and ticket is not None and self._views.get(view) is ticket:
+                del self._views[view]
+                if not self._views:
+                    self._hurry.set()
+
+    def _run(self) -> None:
+        while True:
+            self._hurry.wait(INTERVAL)
+            self._hurry.clear()
+            with self._lock:
+                views = list(self._views)
+                if not views:
+                    self._thread = None
+                    return
+            while views:
+                self.poll_now(views.pop(0))
+
+
+poller = Poller()

@@ -1,6 +1,6 @@
 """The buttons of a live view, and the note that stands in for them."""
 
-import time
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +12,9 @@ from mpnb.widgets.board import Source
 from mpnb.widgets.markup import tag
 from mpnb.widgets.scene import Scene
 
-ANSWER_WITHIN = 0.15  # Seconds. A kernel that takes longer is busy with a cell.
+FIRST_ANSWER_WITHIN = 0.03  # Seconds.
+BLOCKING = "To stop, use the interrupt button ■"
+KERNEL_BUSY = "Buttons appear when no cell is running"
 
 
 def _resize_by(step: int) -> Callable[[Any], None]:
@@ -33,20 +35,24 @@ class KernelProbe:
 
     def __init__(self) -> None:
         self._loop = getattr(getattr(get_ipython(), "kernel", None), "io_loop", None)
-        self._asked: float | None = None
-        self._answered = False
+        self._answered = threading.Event()
+        self._patience = FIRST_ANSWER_WITHIN
+        self._ask()
 
     def is_free(self) -> bool:
-        if self._loop is None:
-            return True
-        if self._asked is None:
-            self._asked = time.monotonic()
-            self._loop.add_callback(self._answer)
-            return self._answered
-        return self._answered and time.monotonic() - self._asked < ANSWER_WITHIN
+        """Whether the kernel's event loop has answered since the last time."""
+        free = self._answered.wait(self._patience)
+        self._patience = 0
+        if free:
+            self._ask()
+        return free
 
-    def _answer(self) -> None:
-        self._asked, self._answered = None, True
+    def _ask(self) -> None:
+        self._answered.clear()
+        if self._loop is None:
+            self._answered.set()
+        else:
+            self._loop.add_callback(self._answered.set)
 
 
 class Controls:
@@ -69,7 +75,7 @@ class Controls:
         note = self._failure
         if running and not free:
             blocking = any(row.blocking for row in scene.progress)
-            note = "To stop, use the interrupt button ■" if blocking else "A cell is running"
+            note = BLOCKING if blocking else KERNEL_BUSY
         self._note.value = tag("div.note", note)
 
     def _button(

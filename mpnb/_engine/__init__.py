@@ -1,0 +1,1 @@
+"""The parent's side: scheduling, the driver thread, and links to children."""

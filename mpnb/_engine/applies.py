@@ -1,0 +1,98 @@
+"""`apply` and `apply_async`."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from mpnb._engine import items
+from mpnb._engine.backlog import GONE, Backlog
+from mpnb._engine.calls import Call, Options
+from mpnb._engine.code import Code
+from mpnb._engine.items import Item
+from mpnb._engine.results import AsyncResult, Callback
+from mpnb._wire import diagnose
+from mpnb.errors import CancelledError
+
+if TYPE_CHECKING:
+    from mpnb._engine.engine import Engine
+
+
+class ApplyCalls(Call):
+    """A run of calls that saw the same notebook, and so can share batches."""
+
+    def __init__(self, engine: "Engine", code: Code, options: Options, background: bool) -> None:
+        kind = "apply_async" if background else "apply"
+        super().__init__(engine, code, kind, options, background)
+        self._backlog = Backlog()
+        self._numbered = 0
+        self.tally.total = 0
+
+    def add(
+        self, args: tuple[Any, ...], kwargs: Any, callback: Callback, error_callback: Callback
+    ) -> AsyncResult[Any]:
+        """In the caller's thread, under the pool's lock."""
+        result: AsyncResult[Any] = AsyncResult(self, callback, error_callback)
+        if kwargs or not items.is_plain(args):
+            subject = f"`{self.tally.name}` was called with (args, kwargs)"
+            result._item = self.packer.pack((args, dict(kwargs or {})), subject)
+        else:
+            result._item = args
+        self.tally.total += 1  # type: ignore[operator]
+        self.callbacks.owed[result] = None
+        self._backlog.entries.append(result)
+        return result
+
+    def available(self) -> int:
+        total = len(self._backlog)
+        if total > self._numbered:
+            for index, result in enumerate(
+                self._backlog.get(self._numbered, total), self._numbered
+            ):
+                result._index = index
+            self._numbered = total
+        return total
+
+    def items(self, first: int, stop: int) -> Sequence[Any]:
+        return [() if each is GONE else each._item for each in self._backlog.get(first, stop)]
+
+    def item_repr(self, index: int) -> str:
+        item = next(iter(self.items(index, index + 1)), None)
+        args, kwargs = item.original if type(item) is Item else (item or (), {})
+        parts = [*map(diagnose.short_repr, args[:8])]
+        parts += [f"{name}={diagnose.short_repr(value)}" for name, value in kwargs.items()]
+        return ", ".join(parts)[:200]
+
+    def describe(self, index: int) -> str:
+        return f"the call `{self.tally.name}({self.item_repr(index)})`"
+
+    def accept(self, first: int, values: list[Any], nbytes: int) -> None:
+        self._settle(first, True, values)
+
+    def reject(self, index: int, error: BaseException) -> None:
+        self._settle(index, self.options.return_exceptions, [error])
+
+    def _settle(self, first: int, success: bool, values: list[Any]) -> None:
+        self.route.finish()
+        stop = first + len(values)
+        results = self._backlog.get(first, stop)
+        self._backlog.clear(first, stop)
+        for result, value in zip(results, values, strict=True):
+            if result is not GONE:
+                result._settle(success, value)
+
+    def abort(self, error: BaseException) -> None:
+        for result in self._backlog.entries[:]:
+            if result is not GONE:
+                result._settle(False, error)
+
+    def cancel_result(self, result: AsyncResult[Any], even_running: bool) -> bool:
+        return self.engine.driver.run(self._cancel, result, even_running)
+
+    def _cancel(self, result: AsyncResult[Any], even_running: bool) -> bool:
+        self.engine.take_items(self)
+        if result._settled or not self.engine.cancel_item(self, result._index, even_running):
+            return False
+        self.tally.cancelled = True
+        error = CancelledError(f"the call to `{self.tally.name}` was cancelled")
+        self._settle(result._index, False, [error])
+        self.engine.settle(self)
+        return True

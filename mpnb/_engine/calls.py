@@ -1,0 +1,203 @@
+"""A user's call as a job: where its items come from, and where its results go.
+
+A call is made in the caller's thread. After `submit`, its methods run in the driver's thread.
+"""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from mpnb._engine import items
+from mpnb._engine.code import Code, name_of
+from mpnb._engine.items import Item, Packer, Shipment
+from mpnb._engine.results import AsyncResult, Callback
+from mpnb._engine.route import Route
+from mpnb._engine.scheduler import Batch, Job
+from mpnb._wire import diagnose
+from mpnb.status import JobState, JobStatus
+
+if TYPE_CHECKING:
+    from mpnb._engine.engine import Engine
+
+MISSING: Any = object()
+
+
+class Options(NamedTuple):
+    chunksize: int | None = None
+    timeout: float | None = None
+    retries: int = 0
+    return_exceptions: bool = False
+
+
+class Tally:
+    """A job's counts. They outlive the job, and hold none of its data."""
+
+    def __init__(self, job: int, name: str, kind: str, background: bool) -> None:
+        self.job, self.name, self.kind, self.background = job, name, kind, background
+        self.total: int | None = None
+        self.done = self.failed = 0
+        self.started = time.monotonic()
+        self.finished: float | None = None
+        self.cancelled = False
+
+    def snapshot(self, running: int) -> JobStatus:
+        state: JobState = "running"
+        if self.finished is not None:
+            state = "cancelled" if self.cancelled else "failed" if self.failed else "done"
+        counts = self.total, self.done, self.failed, running
+        times = self.started, self.finished
+        return JobStatus(self.job, self.name, self.kind, state, *counts, *times, self.background)
+
+
+class Call(Job):
+    stop_on_error = False
+
+    def __init__(
+        self, engine: "Engine", code: Code, kind: str, options: Options, background: bool
+    ) -> None:
+        super().__init__(options.chunksize, options.timeout, options.retries)
+        self.engine = engine
+        self.code: Code = code
+        self.options = options
+        self.style = "apply" if "apply" in kind else "star" if "star" in kind else "map"
+        self.error: BaseException | None = None  # Why it was stopped.
+        self.number = 0  # Its place among the pool's calls, for seeding.
+        self.route = Route()
+        self.callbacks = engine.callbacks
+        self.packer = Packer(engine.code_cache, code, recheck=self.style == "apply")
+        self.tally = Tally(self.id, name_of(code.function), kind, background)
+
+    # What each kind of call decides.
+
+    def available(self) -> int:
+        """How many items there are so far."""
+        raise NotImplementedError
+
+    def is_open(self) -> bool:
+        """Whether more items are sure to come."""
+        return False
+
+    def items(self, first: int, stop: int) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def accept(self, first: int, values: list[Any], nbytes: int) -> None:
+        """These items succeeded."""
+        raise NotImplementedError
+
+    def reject(self, index: int, error: BaseException) -> None:
+        raise NotImplementedError
+
+    def abort(self, error: BaseException) -> None:
+        """Whatever has no outcome yet ends with this error."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Nothing is outstanding: drop what only the work needed."""
+
+    # What all share.
+
+    def shipment(self, batch: Batch) -> Shipment:
+        chosen = self.items(batch.first, batch.stop)
+        return Shipment(chosen) if items.all_plain(chosen) else items.ship(chosen)
+
+    def packing_error(self, index: int) -> BaseException | None:
+        item = self.items(index, index + 1)[0]
+        return item.error if type(item) is Item else None
+
+    def item_repr(self, index: int) -> str:
+        found = self.items(index, index + 1)
+        item = found[0] if found else None
+        return diagnose.short_repr(item.original if type(item) is Item else item)
+
+    def describe(self, index: int) -> str:
+        return f"item {index} ({self.item_repr(index)}) of `{self.tally.name}`"
+
+
+class MapCall(Call):
+    """`map`, `starmap` and `broadcast`: a list in, a list out."""
+
+    def __init__(
+        self,
+        engine: "Engine",
+        code: Code,
+        kind: str,
+        options: Options,
+        values: Sequence[Any],
+        callbacks: tuple[Callback, Callback] | None = None,
+    ) -> None:
+        super().__init__(engine, code, kind, options, background=callbacks is not None)
+        self.stop_on_error = not options.return_exceptions
+        self._plain = items.all_plain(values)
+        # The caller may change an item as soon as a background call returns.
+        if self.tally.background and not self._plain:
+            values = self.packer.pack_front(values, whole=True)
+        self._items: Any = values
+        self.tally.total = len(values)
+        self._results = [MISSING] * len(values)
+        self._errors: set[int] = set()
+        self._remaining = len(values)
+        self.result: AsyncResult[list[Any]] | None = AsyncResult(self, *callbacks or (None, None))
+        self.result._partial = self.finished_items
+
+    def available(self) -> int:
+        return len(self._results)
+
+    def items(self, first: int, stop: int) -> Sequence[Any]:
+        return self._items[first:stop]  # type: ignore[no-any-return]
+
+    def shipment(self, batch: Batch) -> Shipment:
+        chosen = self._items[batch.first : batch.stop]
+        if self._plain:
+            return Shipment(chosen)
+        packed = self.packer.pack_front(chosen, whole=self.chunksize is not None)
+        self._items[batch.first : batch.first + len(packed)] = packed
+        return items.ship(packed)
+
+    def accept(self, first: int, values: list[Any], nbytes: int) -> None:
+        stop = first + len(values)
+        self._results[first:stop] = values
+        if not self._plain:
+            self._items[first:stop] = [None] * len(values)  # Frees their shared memory for reuse.
+        self._remaining -= len(values)
+        if not self._remaining:
+            self._settle(True, self._results)
+
+    def reject(self, index: int, error: BaseException) -> None:
+        if self.options.return_exceptions:
+            self._errors.add(index)
+            self.accept(index, [error], 0)
+        else:
+            self.engine.stop_call(self, error, kill=False)
+
+    def abort(self, error: BaseException) -> None:
+        if self.result:
+            self.engine.salvage = self.finished_items
+            self._settle(False, error)
+
+    def release(self) -> None:
+        if not self._results:
+            self._settle(True, [])
+        self._items = ()
+        del self.code, self.packer
+
+    def _settle(self, success: bool, value: Any) -> None:
+        result, self.result = self.result, None  # No cycle, so results are freed when dropped.
+        if result:
+            self.route.finish()
+            result._settle(success, value)
+
+    def cancel_result(self, result: AsyncResult[Any], even_running: bool) -> bool:
+        return self.engine.driver.run(self._cancel)
+
+    def _cancel(self) -> bool:
+        if self.result is None:
+            return False
+        self.engine.cancel_call(self)
+        return True
+
+    def finished_items(self) -> dict[int, Any]:
+        return {
+            index: value
+            for index, value in enumerate(self._results)
+            if value is not MISSING and index not in self._errors
+        }

@@ -1,0 +1,51 @@
+"""A pool as a `concurrent.futures.Executor`."""
+
+import concurrent.futures
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from mpnb._engine.results import AsyncResult
+from mpnb.errors import CancelledError
+
+
+class _Future(concurrent.futures.Future[Any]):
+    call: AsyncResult[Any]
+
+    def cancel(self) -> bool:
+        """As with any executor, only a call that has not been handed to a worker is cancelled."""
+        return (self.call._cancel(even_running=False) and super().cancel()) or self.cancelled()
+
+    def fail(self, error: BaseException) -> None:
+        if isinstance(error, CancelledError):
+            super().cancel()
+            self.set_running_or_notify_cancel()
+        else:
+            self.set_exception(error)
+
+
+class PoolExecutor(concurrent.futures.Executor):
+    def __init__(self, apply_async: Callable[..., AsyncResult[Any]]) -> None:
+        self._apply_async = apply_async
+        self._unfinished: set[_Future] = set()
+        self._open = True
+        self._lock = threading.RLock()
+
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
+        with self._lock:
+            if not self._open:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            future = _Future()
+            future.call = self._apply_async(fn, args, kwargs, future.set_result, future.fail)
+            self._unfinished.add(future)
+            future.add_done_callback(self._unfinished.discard)  # type: ignore[arg-type]
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        with self._lock:
+            self._open = False
+            futures = list(self._unfinished)
+        for future in futures if cancel_futures else ():
+            future.cancel()
+        for future in futures if wait else ():
+            future.call._wait()

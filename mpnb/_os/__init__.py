@@ -1,0 +1,1 @@
+"""Processes, channels and shared memory. Nothing here knows about torch."""

@@ -1,0 +1,161 @@
+"""Descriptors that travel between processes, and the memory that they map.
+
+A message names a descriptor by its key. The channel carries the descriptor beside the message,
+and the receiver finds it here.
+"""
+
+import bisect
+import ctypes
+import mmap
+import os
+import threading
+import weakref
+from typing import Any, NamedTuple
+
+from mpnb._os import system
+
+# Python's mmap keeps a duplicate descriptor open for each mapping; libc's needs none.
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+_AnySize = ctypes.c_ubyte * (1 << 46)
+# Mapping all pages at once is several times cheaper than a fault on each, if they are used.
+_POPULATE_UP_TO = 128 << 20
+
+
+def view_of(address: int, nbytes: int, owner: object) -> memoryview:
+    """Bytes at an address. The view keeps `owner` alive."""
+    window: Any = _AnySize.from_address(address)
+    window.owner = owner
+    return memoryview(window).cast("B")[:nbytes]
+
+
+class Mapping:
+    """A writable mapping, unmapped when dropped. It keeps its file and the file's locks alive."""
+
+    address = 0
+
+    def __init__(self, fd: int, offset: int, size: int, flags: int) -> None:
+        address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+        if address == -1:
+            reason = os.strerror(ctypes.get_errno())
+            raise MemoryError(
+                f"cannot map {size:,} bytes of shared memory: {reason} "
+                "(see `ulimit -v` and vm.max_map_count)"
+            )
+        self.address = address
+        self.size = size
+
+    def __del__(self, unmap: Any = libc.munmap) -> None:
+        if self.address:
+            unmap(self.address, self.size)
+
+
+class Handle:
+    """Owns one descriptor, and closes it when dropped. Key 0 is for one that has no name yet."""
+
+    def __init__(self, fd: int, key: int | None = None) -> None:
+        self.fd = fd
+        self.key = int.from_bytes(os.urandom(8)) if key is None else key
+        self.mapping: Mapping | None = None
+        if self.key:
+            _by_key[self.key] = self
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.fd)
+
+    def renamed(self, key: int) -> "Handle":
+        """Give a new descriptor its key, or return the handle that already has that key."""
+        self.key = key
+        with _lock:
+            return _by_key.setdefault(key, self)
+
+    @staticmethod
+    def find(key: int) -> "Handle":
+        """The handle that came with the message being read."""
+        handle = _by_key.get(key)
+        if handle is None:  # The kernel drops descriptors that the receiver has no room for.
+            raise system.out_of_descriptors()
+        return handle
+
+    def address(self, populate: bool = False) -> int:
+        """Where the whole file is mapped, shared, in this process."""
+        if self.mapping is None:
+            size = os.fstat(self.fd).st_size
+            extra = system.MAP_POPULATE if populate and size <= _POPULATE_UP_TO else 0
+            with _lock:
+                if self.mapping is None:
+                    self.use(self._map(size, mmap.MAP_SHARED | extra))
+        assert self.mapping is not None
+        return self.mapping.address
+
+    def _map(self, size: int, flags: int) -> Mapping:
+        return Mapping(self.fd, 0, size, flags)
+
+    def use(self, mapping: Mapping) -> None:
+        """Take `mapping` as this file's, so that `Block.containing` finds it."""
+        with _lock:
+            self.mapping = mapping
+            _by_address[mapping.address] = self
+            _addresses.clear()
+
+
+class Block(NamedTuple):
+    """A run of bytes in a memory file."""
+
+    handle: Handle
+    offset: int
+    nbytes: int
+
+    @property
+    def name(self) -> tuple[int, int, int]:
+        """What a message calls this block."""
+        return self.handle.key, self.offset, self.nbytes
+
+    @staticmethod
+    def named(key: int, offset: int, nbytes: int) -> "Block":
+        return Block(Handle.find(key), offset, nbytes)
+
+    @staticmethod
+    def containing(address: int, nbytes: int) -> "Block | None":
+        """The block at this address, if it lies in a shared mapping."""
+        with _lock:
+            if not _addresses:
+                _addresses.extend(sorted(_by_address))
+            index = bisect.bisect_right(_addresses, address) - 1
+            handle = _by_address.get(_addresses[index]) if index >= 0 else None
+        if handle is None or handle.mapping is None:
+            return None
+        offset = address - handle.mapping.address
+        return Block(handle, offset, nbytes) if offset + nbytes <= handle.mapping.size else None
+
+    def address(self) -> int:
+        large = self.offset == 0 and self.nbytes >= 1 << 19
+        return self.handle.address(populate=large) + self.offset
+
+    def shared_view(self) -> memoryview:
+        return view_of(self.address(), self.nbytes, self.handle)
+
+    def private_view(self) -> memoryview:
+        """A copy that costs memory only where it is written. `offset` must start a page."""
+        mapping = Mapping(self.handle.fd, self.offset, self.nbytes, mmap.MAP_PRIVATE)
+        private_mappings.add(mapping)
+        return view_of(mapping.address, self.nbytes, mapping)
+
+
+private_mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+_by_key: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+_by_address: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
+_addresses: list[int] = []  # The keys of _by_address, sorted on demand.
+_lock = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,180 @@
+"""Every call that only Linux has, each with a POSIX path beside it."""
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import math
+import mmap
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+# MPNB_PORTABLE=1 takes the POSIX paths on Linux, which is how they are tested.
+LINUX = sys.platform == "linux" and not os.environ.get("MPNB_PORTABLE")
+
+MAP_POPULATE = mmap.MAP_POPULATE if LINUX else 0
+RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC) if LINUX else 0
+SEND_FLAGS = int(socket.MSG_NOSIGNAL) if LINUX else 0
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def memory_file(size: int) -> int:
+    """A nameless file of `size` bytes that only this user can open."""
+    if LINUX:
+        fd = os.memfd_create("mpnb")
+    else:
+        with tempfile.TemporaryFile() as file:
+            fd = os.dup(file.fileno())
+    try:
+        os.fchmod(fd, 0o600)
+        os.ftruncate(fd, size)
+        if not LINUX:
+            # A hole on a full disk would be a SIGBUS later; a write is an error now.
+            zeros = bytes(1 << 20)
+            for offset in range(0, size, len(zeros)):
+                os.pwrite(fd, zeros[: size - offset], offset)
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
+
+
+def reopen(fd: int) -> int | None:
+    """Open the same file again, with locks of its own. None where that can't be done."""
+    if not LINUX:
+        return None
+    try:
+        return os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
+    except OSError:
+        return None
+
+
+def die_with(lifeline: int) -> None:
+    """Have this process group killed when the other end of the pipe closes."""
+    if LINUX:
+        # The kernel delivers the signal, so it also ends C code that holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        if is_readable(lifeline):
+            os.killpg(0, signal.SIGKILL)
+        return
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="mpnb-lifeline", daemon=True).start()
+
+
+def poller() -> tuple[Any, int]:
+    """An object like `select.poll()`, and how many of its time units make a second."""
+    return (select.epoll(), 1) if LINUX else (select.poll(), 1000)
+
+
+def is_readable(fd: int) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(0))
+
+
+def buffer_c_output_by_line() -> None:
+    """C's stdout holds its text back when it is a pipe."""
+    libc = ctypes.CDLL(None)
+    stdout = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
+    libc.setvbuf(stdout, None, 1, 4096)
+
+
+def mapped_inodes(pid: int) -> set[int]:
+    """The files that a process has mapped as shared. Empty where that can't be seen."""
+    if not LINUX:
+        return set()
+    try:
+        lines = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
+    except OSError:
+        return set()
+    return {int(line.split()[4]) for line in lines if b" rw-s " in line}
+
+
+def _cgroup_values(*names: str) -> Iterator[list[str]]:
+    """The words of these files, joined, in this process's cgroup and each one above it."""
+    if not LINUX:
+        return
+    folders = [_CGROUP]
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            if line.startswith("0::"):
+                own = Path(line[3:].lstrip("/"))
+                folders = [_CGROUP / part for part in (own, *own.parents)]
+    for folder in folders:
+        try:
+            yield [word for name in names for word in (folder / name).read_text().split()]
+        except OSError:
+            continue
+
+
+def usable_cpus() -> int:
+    """How many CPUs the affinity mask and the cgroup quota allow."""
+    cpus = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
+    version_1 = _cgroup_values("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
+    for quota, period in (*_cgroup_values("cpu.max"), *version_1):
+        if quota not in ("max", "-1"):
+            cpus = min(cpus, math.floor(int(quota) / int(period)))
+    return max(1, cpus)
+
+
+def available_memory() -> int:
+    """Bytes that can still be used, on the machine and in the cgroup."""
+    import psutil
+
+    available = int(psutil.virtual_memory().available)
+    for files in (
+        ("memory.max", "memory.current", "memory.stat"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+    ):
+        for limit, used, *words in _cgroup_values(*files):
+            if limit != "max":
+                stat = dict(zip(words[::2], words[1::2], strict=True))
+                cache = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
+                available = min(available, int(limit) - int(used) + cache)
+    return max(0, available)
+
+
+def raise_descriptor_limit() -> int:
+    """Lift the soft limit on open files towards the hard one, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return wanted
+    return wanted if soft == resource.RLIM_INFINITY else soft
+
+
+def out_of_descriptors() -> OSError:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return OSError(
+        errno.EMFILE,
+        f"process {os.getpid()} is out of file descriptors (the limit is {limit}); "
+        "close some files or raise `ulimit -n`",
+    )
+
+
+@contextlib.contextmanager
+def naming_the_descriptor_limit() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno != errno.EMFILE:
+            raise
+        raise out_of_descriptors() from None

@@ -1,0 +1,1 @@
+"""Objects to messages and back: notebook code and state, tensors, exceptions."""

@@ -1,0 +1,83 @@
+"""NumPy arrays: values, unless they lie in shared memory or in a mapped file."""
+
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from mpnb._os.handles import Block
+from mpnb._wire.encoder import Encoder, rebuilder, register
+from mpnb._wire.regions import Arrival, Region
+
+Array = np.ndarray[Any, Any]
+
+
+def address_of(array: Array) -> int:
+    return int(array.__array_interface__["data"][0])
+
+
+def shared_block(array: Array) -> Block | None:
+    """The bytes that an array reaches, if they are in shared memory."""
+    if array.base is None or not array.size:
+        return None
+    low, high = byte_bounds(array)
+    return Block.containing(low, high - low)
+
+
+def _reduce_array(encoder: Encoder, array: Array) -> Any:
+    dtype = array.dtype
+    if isinstance(array, np.memmap) and (reduced := _reduce_memmap(array)):
+        return reduced
+    if type(array) not in (np.ndarray, np.memmap) or dtype.hasobject or not dtype.itemsize:
+        return NotImplemented
+    kind = dtype.str if dtype.isbuiltin == 1 else dtype
+    if block := shared_block(array):
+        encoder.carry(block.handle)
+        start = address_of(array) - block.address()
+        return _shared, (block.name, start, array.shape, kind, array.strides)
+    flags, origin = array.flags, 0
+    if not (flags.c_contiguous or flags.f_contiguous):
+        origin = address_of(array)
+        array = array.copy(order="K")
+    region = Region(array, address_of(array), 0, array.nbytes, origin=origin)
+    return _value, (encoder.place(region), array.shape, kind, array.strides)
+
+
+@rebuilder
+def _value(memory: Arrival, shape: Any, dtype: Any, strides: Any) -> Array:
+    source = memory.open()
+    if not len(source):
+        return np.empty(shape, dtype)
+    array: Array = np.ndarray(shape, dtype, source, 0, strides)
+    return array.copy(order="K") if isinstance(source, bytes) else array
+
+
+def _shared(name: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Array:
+    return np.ndarray(shape, dtype, Block.named(*name).shared_view(), start, strides)
+
+
+def _reduce_memmap(array: "np.memmap[Any, Any]") -> Any:
+    """A mapped file is opened again, so that writes reach it and none of it is copied."""
+    whole: Any = array
+    while isinstance(whole.base, np.memmap):
+        whole = whole.base
+    if not (isinstance(whole.base, mmap.mmap) and whole.filename and array.size):
+        return None
+    if whole.mode == "c" or not os.path.exists(whole.filename):
+        return None
+    file = whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
+    start = address_of(array) - address_of(whole)
+    return _mapped, (file, start, array.shape, array.dtype, array.strides)
+
+
+def _mapped(file: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Array:
+    path, mode, offset, nbytes = file
+    whole = np.memmap(path, np.uint8, mode, offset, nbytes)
+    array: Any = np.ndarray.__new__(np.memmap, shape, dtype, whole, start, strides)
+    array.__array_finalize__(whole)
+    return array  # type: ignore[no-any-return]
+
+
+register(np.ndarray, _reduce_array)

@@ -1,0 +1,161 @@
+"""The pickler that every message goes through."""
+
+import enum
+import functools
+import io
+import operator
+import pickle
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cloudpickle
+
+from mpnb._os.handles import Handle
+from mpnb._wire import definitions, oddities, regions
+
+# Immutable values that any pickler handles. They travel in batches, with no work for each.
+ATOMS = frozenset({int, float, str, bytes, bool, type(None), complex})
+
+Packed = tuple[bytes, regions.Table | None]
+Reducer = Callable[["Encoder", Any], Any]
+
+
+class Travel(enum.Enum):
+    """How an object travels, which decides what becomes of a tensor that is not yet shared."""
+
+    SENT = "it becomes shared"
+    STARTED = "the receiver starts with a private copy"
+    RETURNED = "the receiver gets it as its own"
+
+
+class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
+    """Packs objects one at a time, and collects what must go with them."""
+
+    # A plain dict is far faster than cloudpickle's chain, so copyreg is asked in `_reducer_for`.
+    dispatch_table: dict[type, Any] = {}  # noqa: RUF012
+
+    def __init__(self, travel: Travel, *, may_lend: bool = True, own_cuda: bool = False) -> None:
+        self._chunks: list[bytes] = []
+        self._regions: list[regions.Region] = []
+        sink = types.SimpleNamespace(write=self._chunks.append)
+        super().__init__(sink, 5, _stays_in_band)
+        self.travel = travel
+        # Whether this process will outlive the message, so that its GPU memory can be used.
+        self.may_lend = may_lend and travel is not Travel.RETURNED
+        self.own_cuda = own_cuda  # Whether the receiver copies GPU memory that it is lent.
+        self.handles: dict[int, Handle] = {}
+        self.snapshots: list[regions.Snapshot] = []
+        self.definitions: dict[int, Any] = {}  # Functions and classes, sent by token alone.
+        self.storages: list[Any] = []  # Of the last object packed.
+
+    def pack(self, obj: object) -> Packed:
+        self.storages.clear()
+        try:
+            self.dump(obj)
+            data = b"".join(self._chunks)
+            if not self._regions:
+                return data, None
+            # What a worker starts with is mapped by all workers, so it pays at a smaller size.
+            inline_below = 1 << 14 if self.travel is Travel.STARTED else 1 << 19
+            return data, regions.seal(self._regions, inline_below, self._keep)
+        finally:
+            self._chunks.clear()
+            self._regions.clear()
+            self.clear_memo()
+
+    def visit(self, obj: object) -> Iterable[Any]:
+        """Every object that packing `obj` would reach."""
+        try:
+            self.dump(obj)
+            return [each for _, each in self.memo.copy().values()] + self.storages
+        finally:
+            self._chunks.clear()
+            self._regions.clear()
+            self.clear_memo()
+
+    def forget(self) -> None:
+        """Let go of what has been collected, once it has been sent."""
+        self.handles.clear()
+        self.snapshots.clear()
+        self.definitions.clear()
+        self.storages.clear()
+
+    def carry(self, handle: Handle) -> int:
+        """Send a descriptor with the message. `Handle.find` takes the key that this returns."""
+        self.handles[handle.key] = handle
+        return handle.key
+
+    def place(self, region: regions.Region) -> object:
+        """Send these bytes by value. The receiver finds an `Arrival` in place of the result."""
+        self._regions.append(region)
+        return regions.PLACEHOLDER
+
+    def _keep(self, snapshot: regions.Snapshot) -> None:
+        self.snapshots.append(snapshot)
+        self.carry(snapshot.block.handle)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is types.FunctionType and obj in _REBUILDERS:
+            return NotImplemented
+        try:
+            reducer = _reducers[kind]
+        except KeyError:
+            reducer = _reducer_for(kind)
+            if not definitions.is_definition(kind):  # Those come and go as cells are run again.
+                _reducers[kind] = reducer
+        except TypeError:  # A metaclass can make a class unhashable.
+            reducer = None
+        return reducer(self, obj) if reducer else NotImplemented
+
+
+def unpack(packed: Packed) -> Any:
+    """Rebuild an object. The handles that came with it must be held meanwhile."""
+    data, table = packed
+    if table is None:
+        return pickle.loads(data)
+    return pickle.loads(data, buffers=regions.arrivals(table))
+
+
+def rebuilder(function: definitions.F) -> definitions.F:
+    """Mark a function that reducers name, which saves a look-up each time that it is pickled."""
+    _REBUILDERS.add(function)
+    return function
+
+
+def register(kind: type, reducer: Reducer) -> None:
+    """Have `reducer(encoder, obj)` reduce instances of a class and of its subclasses."""
+    _registered[kind] = reducer
+    _reducers.clear()
+
+
+def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
+    if not definitions.is_definition(obj):
+        return cloudpickle.Pickler.reducer_override(encoder, obj)
+    token = definitions.token_of(obj)
+    encoder.definitions[token] = obj
+    return definitions.find, (token,)
+
+
+def _reducer_for(kind: type) -> Reducer | None:
+    if issubclass(kind, definitions.KINDS):
+        return _reduce_definition
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    for package in packages & _PLUGINS.keys():
+        __import__(_PLUGINS[package])
+    for base in kind.__mro__:
+        if base in _registered:
+            return _registered[base]
+    plain = oddities.reducer_for(kind) or cloudpickle.Pickler.dispatch_table.get(kind)
+    if plain is None and issubclass(kind, io.TextIOBase):
+        plain = oddities.reduce_stream
+    return (lambda _, obj: plain(obj)) if plain else None
+
+
+# Modules that register reducers, imported when an object from their library is first met.
+_PLUGINS = {"torch": "mpnb._wire.tensors", "numpy": "mpnb._wire.arrays"}
+_REBUILDERS: set[Any] = {definitions.find}
+_registered: dict[type, Reducer] = {}
+_reducers: dict[type, Reducer | None] = {}
+_stays_in_band = functools.partial(operator.is_not, regions.PLACEHOLDER)

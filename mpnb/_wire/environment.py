@@ -1,0 +1,113 @@
+"""The notebook's surroundings: its settings and the state of the user's modules."""
+
+import copy
+import importlib
+import operator
+import pickle
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from mpnb._os.handles import Handle
+from mpnb._wire import capture, modules, settings
+from mpnb._wire.restore import Restored
+
+_MUTABLE = (list, dict)
+
+
+def _all_settings() -> dict[str, settings.Setting]:
+    global _with_torch
+    # Checking an attribute too, since another thread may be halfway through the import.
+    if _with_torch is None and hasattr(sys.modules.get("torch"), "compile"):
+        _with_torch = settings.PYTHON | settings.torch_settings()
+    return _with_torch or settings.PYTHON
+
+
+class Environment:
+    """One state of the surroundings, ready to send."""
+
+    def __init__(self, earlier: "Environment | None") -> None:
+        table = _all_settings()
+        self._probes = [setting.probe for setting in table.values()]
+        self._module_count = len(sys.modules)
+        self._seen = [
+            copy.copy(value) if type(value) in _MUTABLE else value
+            for value in map(operator.call, self._probes)
+        ]
+        values = {
+            name: setting.read() if setting.read else seen
+            for (name, setting), seen in zip(table.items(), self._seen, strict=True)
+        }
+        self._modules = self._watch_modules(earlier)
+        self._checks = [check for each in self._modules.values() for check in each.checks]
+        self._checks += [
+            lambda name=name, each=each: sys.modules.get(name) is each.module  # type: ignore[misc]
+            for name, each in self._modules.items()
+        ]
+        units = [unit for each in self._modules.values() for unit in each.units.values()]
+        needed = {token: obj for unit in units for token, obj in unit.definitions.items()}
+        self._patches = capture.capture_definitions(needed, optional=bool, remember=True)
+        self._checks += self._patches.checks
+        overlays = {name: each.overlay for name, each in self._modules.items()}
+        self.payload = pickle.dumps((values, overlays, needed and self._patches.payload), 5)
+        self.handles = [handle for unit in units for handle in unit.handles.values()]
+        self.handles += self._patches.handles
+
+    def _watch_modules(self, earlier: "Environment | None") -> dict[str, modules.Watched]:
+        self._libraries: set[str] = earlier._libraries if earlier else set()
+        watched = {}
+        loaded = sys.modules.copy()
+        for name in [name for name in loaded if name not in self._libraries]:
+            module = loaded[name]
+            if not modules.is_users(module) or module.__name__ != name:
+                self._libraries.add(name)
+                continue
+            known = earlier._modules.get(name) if earlier else None
+            fresh = known and known.module is module and known.is_current()
+            watched[name] = known if known and fresh else modules.Watched(module, known)
+        return watched
+
+    def is_current(self) -> bool:
+        return (
+            list(map(operator.call, self._probes)) == self._seen
+            and len(sys.modules) == self._module_count
+            and all(map(operator.call, self._checks))
+        )
+
+
+def current() -> Environment:
+    """The surroundings of the calling thread. The same object, for as long as nothing changes."""
+    global _latest
+    latest = _latest
+    if latest is None or not latest.is_current():
+        with capture.lock:
+            latest = _latest = Environment(_latest)
+    return latest
+
+
+def apply(payload: bytes, handles: Sequence[Handle]) -> None:
+    """In a child: write what has changed in the notebook, and leave the child's own changes."""
+    global _held
+    values, overlays, patches = pickle.loads(payload)
+    table = settings.PYTHON
+    if "dtype" in values:
+        importlib.import_module("torch")
+        table = _all_settings()
+    for name, value in values.items():
+        setting = table[name]
+        if name in _written:
+            if value != _written[name]:
+                setting.write(value, _written[name])
+        elif name in settings.PYTHON or value != (setting.read or setting.probe)():
+            setting.write(value, None)
+        _written[name] = value
+    importlib.invalidate_caches()
+    modules.expect(overlays)
+    _held = handles, patches and Restored(patches)  # A module may be imported later.
+    modules.update_loaded()
+
+
+_with_torch: dict[str, settings.Setting] | None = None
+_latest: Environment | None = None
+_written: dict[str, Any] = {}
+_held: object = None

@@ -1,0 +1,44 @@
+"""Runs code just after a module is imported. Only children install this."""
+
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[ModuleType], None]
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if self.name in _finder.hooks:
+            _finder.hooks[self.name][0](module)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self) -> None:
+        self.hooks: dict[str, tuple[Hook, str | None]] = {}
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in self.hooks:
+            return None
+        file = self.hooks[name][1]
+        if file is None:
+            spec = importlib.machinery.PathFinder.find_spec(name, path)
+            file = spec.origin if spec else None
+        if file is None or not file.endswith(".py"):
+            return None
+        return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file))
+
+
+_finder = _Finder()
+
+
+def after_import(name: str, hook: Hook, file: str | None = None) -> None:
+    """Call `hook(module)` after each import or reload of it; from `file`, if that is given."""
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+    _finder.hooks[name] = hook, file

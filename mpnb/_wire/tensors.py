@@ -1,0 +1,293 @@
+"""Tensors and storages, exactly: each reducer is followed by the function that undoes it."""
+
+import functools
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
+
+from mpnb._os import segments
+from mpnb._os.handles import Handle
+from mpnb._wire import private, storages
+from mpnb._wire.encoder import Encoder, Travel, rebuilder, register
+from mpnb._wire.regions import Arrival, Region
+
+_DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_STRIDED = torch.strided
+_CPU = torch.device("cpu")
+_GATHER_FROM = 1 << 20
+
+_CONJUGATE, _NEGATIVE = 1, 2
+
+
+def _reduce_tensor(encoder: Encoder, tensor: Tensor) -> Any:
+    kind = type(tensor)
+    plain = kind is Tensor
+    if (not plain and _has_own_ways(kind)) or tensor.is_nested or tensor.is_quantized:
+        return NotImplemented  # torch takes these apart, into storages and tensors.
+    trainable = tensor.requires_grad and tensor.is_leaf
+    make: Any
+    if tensor.layout is _STRIDED:
+        flags = tensor.is_conj() | tensor.is_neg() * _NEGATIVE
+        if plain and not trainable and not tensor.__dict__:
+            return _view, (*_describe(encoder, tensor), flags)
+        make, parts = _view, (*_describe(encoder, tensor), flags)
+    elif tensor.is_mkldnn:
+        return NotImplemented
+    else:
+        make, parts = _sparse, (tensor.layout, sparse_parts(tensor), tuple(tensor.shape))
+        if tensor.is_sparse:
+            parts += (tensor.is_coalesced(),)
+    grad = tensor.grad if trainable else None
+    if grad is not None and not grad_travels(grad):
+        grad = None
+    return (
+        _dressed,
+        (kind, make, parts, trainable, grad),
+        tensor.__dict__ or None,
+        None,
+        None,
+        _fill,
+    )
+
+
+def _has_own_ways(kind: type[Tensor]) -> bool:
+    return (
+        kind.__reduce_ex__ not in (Tensor.__reduce_ex__, Parameter.__reduce_ex__)
+        or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    )
+
+
+@rebuilder
+def _dressed(kind: type, make: Any, parts: Any, trainable: bool, grad: Tensor | None) -> Tensor:
+    tensor: Tensor = make(*parts)
+    if kind is Tensor:
+        tensor.requires_grad = trainable
+    else:
+        tensor = private.make_subclass(kind, tensor, trainable)
+    if grad is not None:
+        tensor.grad = let_grad_travel(grad)
+    return tensor
+
+
+@rebuilder
+def _fill(tensor: Tensor, attributes: dict[str, Any]) -> None:
+    tensor.__dict__.update(attributes)
+
+
+def let_grad_travel(grad: Tensor) -> Tensor:
+    grad.untyped_storage().mpnb_is_grad = True  # type: ignore[attr-defined]
+    return grad
+
+
+def grad_travels(grad: Tensor) -> bool:
+    return grad.layout is _STRIDED and "mpnb_is_grad" in grad.untyped_storage().__dict__
+
+
+def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
+    """The memory, dtype, offset, shape and strides of a strided tensor."""
+    storage = tensor.untyped_storage()
+    if not tensor.is_cpu:
+        small_part = storage.nbytes() > _GATHER_FROM + 2 * tensor.nbytes
+        if small_part and tensor.is_cuda and not (encoder.may_lend or _loan_of(storage)):
+            tensor = _same_bytes(tensor).clone()
+            storage = tensor.untyped_storage()
+    offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    memory: object = storage
+    encoder.storages.append(storage)
+    if tensor.is_cpu:
+        memory = _shared_memory(encoder, storage, tensor) or encoder.place(
+            _region(tensor, storage, offset, shape, strides)
+        )
+    return memory, _DTYPE_NAMES[tensor.dtype], offset, shape, strides
+
+
+def _shared_memory(encoder: Encoder, storage: UntypedStorage, tensor: Tensor | None) -> object:
+    """What stands for a CPU storage that is shared, or becomes so now; None for a value."""
+    if encoder.travel is Travel.SENT:
+        storages.share(storage, tensor)
+    block = storages.shared_block(storage)
+    if block:
+        encoder.carry(block.handle)
+        return block.name
+    return storage if private.torch_shares(storage) else None
+
+
+def _region(
+    tensor: Tensor, storage: UntypedStorage, offset: Any, shape: Any, strides: Any
+) -> Region:
+    """The part of its storage that a tensor reaches."""
+    nbytes, itemsize = tensor.nbytes, tensor.itemsize
+    first = offset * itemsize
+    start = first & ~63
+    if not nbytes:
+        return Region(storage, 0, start, start)
+    if tensor.is_contiguous():
+        stop = first + nbytes
+    else:
+        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        stop = first + (last + 1) * itemsize
+    if stop > storage.nbytes():
+        raise ValueError("the tensor's storage has been freed or shrunk")
+    region = Region(storage, storage.data_ptr(), start, stop, id(storage))
+    if stop - start > max(_GATHER_FROM, 16 * nbytes):
+        region.gather = functools.partial(_gathered, tensor)
+    return region
+
+
+def _gathered(tensor: Tensor) -> Region:
+    copy = _same_bytes(tensor).contiguous()
+    return Region(copy, copy.data_ptr(), 0, copy.nbytes, origin=tensor.data_ptr())
+
+
+def _same_bytes(tensor: Tensor) -> Tensor:
+    """A view without the conjugate and negative bits, which travel as flags."""
+    return _on(tensor.untyped_storage(), tensor.dtype).as_strided(
+        tensor.shape, tensor.stride(), tensor.storage_offset()
+    )
+
+
+def _on(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+
+
+@rebuilder
+def _view(
+    memory: Any, dtype_name: str, offset: int, shape: Any, strides: Any, flags: int
+) -> Tensor:
+    dtype = _DTYPES[dtype_name]
+    storage, device = _storage(memory), _CPU
+    if memory is storage:
+        device = storage.device
+    elif type(memory) is Arrival:
+        if memory.base is None:
+            offset, strides = 0, torch.empty(shape, device="meta").stride()
+        else:
+            offset -= memory.base // dtype.itemsize
+    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, strides)
+    if flags & _CONJUGATE:
+        tensor = tensor.conj()
+    return private.negative_view(tensor) if flags & _NEGATIVE else tensor  # type: ignore[no-any-return]
+
+
+@rebuilder
+def _storage(memory: Any) -> UntypedStorage:
+    if type(memory) is tuple:
+        return storages.attach(memory)
+    if type(memory) is not Arrival:
+        return memory  # type: ignore[no-any-return]
+    if memory.storage is None:
+        source = memory.open()
+        memory.storage = (
+            storages.copy_of(source) if isinstance(source, bytes) else storages.over(source)
+        )
+    return memory.storage  # type: ignore[no-any-return]
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    tensor = tensor.detach()
+    if tensor.is_sparse:
+        return private.coo_parts(tensor)
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+@rebuilder
+def _sparse(layout: Any, parts: Any, shape: Any, coalesced: bool | None = None) -> Tensor:
+    common = {"size": shape, "device": parts[-1].device, "check_invariants": False}
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **common)
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **common)
+
+
+def _reduce_typed_storage(encoder: Encoder, storage: Any) -> Any:
+    return private.typed, (private.untyped(storage), storage.dtype)
+
+
+def _reduce_storage(encoder: Encoder, storage: UntypedStorage) -> Any:
+    device, nbytes = storage.device, storage.nbytes()
+    if device.type == "meta" or (not nbytes and device.type != "cpu"):
+        return functools.partial(UntypedStorage, device=device), (nbytes,)
+    if device.type == "cpu":
+        memory = _shared_memory(encoder, storage, None)
+        if memory is not storage:
+            whole = Region(storage, storage.data_ptr(), 0, nbytes, id(storage))
+            return _storage, (memory or encoder.place(whole),)
+    elif not (device.type == "cuda" and (encoder.may_lend or _loan_of(storage))):
+        host = storage.cpu()
+        return _on_device, (encoder.place(Region(host, host.data_ptr(), 0, nbytes)), device)
+    return _reduce_loan(encoder, storage)
+
+
+def _on_device(memory: Arrival, device: torch.device) -> UntypedStorage:
+    return _on(_storage(memory), torch.uint8).to(device).untyped_storage()
+
+
+@dataclass
+class _Loan:
+    """A storage that others open by name: CUDA, or torch's file_system strategy.
+
+    Its owner keeps it alive for as long as any process holds the lease.
+    """
+
+    address: int
+    name: tuple[Any, ...]
+    lease: "weakref.ref[Handle]"
+    held: Handle | None = None  # In a borrower.
+
+
+_lent: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
+
+
+def _loan_of(storage: UntypedStorage) -> _Loan | None:
+    loan: _Loan | None = storage.__dict__.get("mpnb_loan")
+    return loan if loan and loan.held else None
+
+
+def _reduce_loan(encoder: Encoder, storage: Any) -> Any:
+    if storage.is_cuda:
+        torch.cuda.synchronize(storage.device)  # The receiver's streams know nothing of ours.
+    loan: _Loan | None = storage.__dict__.get("mpnb_loan")
+    lease = loan.lease() if loan and loan.address == storage.data_ptr() else None
+    if loan is None or lease is None:
+        if loan and loan.address == storage.data_ptr():
+            name = loan.name
+        else:
+            name = (private.export_cuda if storage.is_cuda else private.shared_name)(storage)
+        lease = segments.lend(storage)
+        loan = storage.mpnb_loan = _Loan(storage.data_ptr(), name, weakref.ref(lease))
+        _lent[lease.key] = storage
+    copied = storage.is_cuda and encoder.own_cuda and "mpnb_explicit" not in storage.__dict__
+    return _borrowed, (encoder.carry(lease), loan.name, storage.is_cuda, copied)
+
+
+def _borrowed(key: int, name: Any, is_cuda: bool, copied: bool) -> UntypedStorage:
+    storage: Any = _lent.get(key)
+    if storage is None:
+        lease = Handle.find(key)
+        storage = (private.import_cuda if is_cuda else private.storage_from_name)(name)
+        storage.mpnb_loan = _Loan(storage.data_ptr(), name, weakref.ref(lease), lease)
+        _lent[key] = storage
+    if copied:
+        storage = storage.clone()
+        torch.cuda.synchronize(storage.device)
+    return storage  # type: ignore[no-any-return]
+
+
+def _reduce_cuda_event(encoder: Encoder, event: Any) -> Any:
+    return _cuda_event, (event.device, event.ipc_handle())
+
+
+def _cuda_event(device: torch.device, handle: bytes) -> Any:
+    return torch.cuda.Event.from_ipc_handle(device, handle)
+
+
+register(Tensor, _reduce_tensor)
+register(UntypedStorage, _reduce_storage)
+register(torch.TypedStorage, _reduce_typed_storage)
+register(torch.cuda.Event, _reduce_cuda_event)

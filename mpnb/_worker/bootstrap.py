@@ -1,0 +1,85 @@
+"""The start and the end of every child: pool workers, `Process`es and ranks alike."""
+
+import contextlib
+import faulthandler
+import io
+import os
+import pkgutil
+import sys
+import types
+from collections.abc import Sequence
+from typing import NoReturn
+
+from mpnb._os import record, segments
+from mpnb._os.handles import Handle
+from mpnb._wire import definitions, environment, failures, parcels, private
+from mpnb._worker import output, parent, profile
+
+
+def main(handles: list[Handle]) -> NoReturn:
+    """Run the entry point that the parent's first message names, and exit with its code."""
+    pid = os.getpid()
+    code = 1
+    try:
+        code = _run(handles)
+    except SystemExit as request:
+        code = exit_code(request)
+    except (EOFError, BrokenPipeError):
+        pass  # The parent has gone.
+    except BaseException as error:
+        sys.stderr.write(failures.format_failure(error))
+    finally:
+        if os.getpid() == pid:
+            with contextlib.suppress(BaseException):
+                _wind_up(code)
+        # Tearing the interpreter down is slow, and in a process group's destructor it can hang.
+        os._exit(code)
+
+
+def _run(handles: list[Handle]) -> int:
+    channel, control, stdout, stderr, record_file = handles
+    link = parent.current = parent.Parent(channel, control, record_file)
+    output.redirect(stdout, stderr)
+    handles.clear()
+    del channel, control, stdout, stderr, record_file
+    faulthandler.enable(2, all_threads=False)
+    private.forget_exit_functions()
+    segments.on_spare_change = lambda nbytes: link.record.__setitem__(record.SPARE_BYTES, nbytes)
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    definitions.main_namespace()["__builtins__"] = sys.modules["builtins"]
+    parcels.is_child = True
+
+    (_, entry, fields, authkey, in_kernel), _ = link.receive()
+    who = profile.Profile(*fields)
+    if in_kernel:
+        who = who._replace(variables=(*who.variables, output.FIGURES))
+    profile.adopt(who)
+    private.become_process(who.name, (who.index + 1,), authkey)
+    profile.seed_everything()
+    output.route_rich_output(in_kernel)
+    return int(pkgutil.resolve_name(entry)(link))
+
+
+def apply_environment(payload: bytes, handles: Sequence[Handle]) -> None:
+    environment.apply(payload, handles)
+    profile.pin_variables()
+
+
+def exit_code(request: SystemExit) -> int:
+    if request.code is None or isinstance(request.code, int):
+        return (request.code or 0) & 0xFF
+    print(request.code, file=sys.stderr)
+    return 1
+
+
+def _wind_up(code: int) -> None:
+    try:
+        private.run_exit_functions()
+        for value in list(definitions.main_namespace().values()):
+            if isinstance(value, io.IOBase):
+                with contextlib.suppress(ValueError, OSError):
+                    value.flush()
+    finally:
+        output.flush()
+        if parent.current:
+            parent.current.record[record.EXIT] = code + 1

@@ -1,0 +1,159 @@
+"""A pool worker's loop."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from mpnb._os import record
+from mpnb._os.handles import Handle
+from mpnb._wire import diagnose, failures, parcels, restore
+from mpnb._wire.encoder import Encoder, Travel, unpack
+from mpnb._worker import bootstrap, output, profile
+from mpnb._worker.batch import Batch, Order
+from mpnb._worker.parent import Parent
+
+Pending = tuple[bytes, Sequence[Handle]]
+
+
+def serve(link: Parent) -> int:
+    return _Loop(link).run()
+
+
+class _Loop:
+    def __init__(self, link: Parent) -> None:
+        self.link = link
+        self.encoder = Encoder(Travel.RETURNED)
+        self.batch: Batch | None = None
+        self.early: tuple[int, bool] = 0, False  # A request to hurry that outran its batch.
+        self.lock = threading.Lock()
+        self.environment: Pending | None = None  # Not yet applied.
+        self.code: Pending | None = None
+        self.fresh_root = False
+        self.restored: restore.Restored | None = None
+        self.extra: tuple[int, restore.Restored | None] = 0, None
+        self.initializer: restore.Restored | None = None
+        self.last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
+
+    def run(self) -> int:
+        threading.Thread(target=self._take_control, name="mpnb-control", daemon=True).start()
+        while True:
+            (kind, *body), handles = self.link.receive()
+            if kind == "batch":
+                self.last_handles = handles
+                self._run_batch(Order(*body))
+            elif kind == "code":
+                self.code, self.fresh_root = (body[0], handles), body[1]
+                self.restored, self.extra = None, (0, None)
+            elif kind == "environment":
+                self.environment = body[0], handles
+            elif kind == "profile":
+                assert profile.current
+                profile.adopt(profile.current._replace(count=body[0], threads=body[1]))
+            elif kind == "rest":
+                self.code, self.restored, self.extra, self.last_handles = None, None, (0, None), ()
+                restore.forget_globals(body[0])
+            elif kind == "stop" or not self._initialize(*body):
+                return 0
+
+    def _initialize(self, payload: bytes | None, seed: int | None) -> bool:
+        try:
+            self._apply_environment()
+            profile.select_device()
+            if seed is not None:
+                profile.seed_everything(seed)
+            if payload:
+                self.initializer = restore.Restored(payload)
+                function, arguments = self.initializer.root
+                function(*arguments)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            failure = failures.pack_failure(self.encoder, error)
+            definitions = parcels.definitions_of(self.encoder)
+            output.flush()
+            self.link.send(("broken", failure, definitions), list(self.encoder.handles.values()))
+            return False
+        output.flush()
+        self.link.send(("ready",))
+        return True
+
+    def _apply_environment(self) -> None:
+        if self.environment:
+            bootstrap.apply_environment(*self.environment)
+            self.environment = None
+
+    def _run_batch(self, order: Order) -> None:
+        position = self.link.record
+        # From here on a death is this item's fault, even one while its function is loading.
+        position[record.POSITION] = order.first
+        position[record.BATCH] = order.id
+        batch = Batch(self.link, order, self.encoder)
+        call, star = self._prepare(order)
+        position[record.POSITION] = order.first - 1
+        with self.lock:
+            self.batch = batch
+            if self.early[0] == order.id:
+                batch.hurry(self.early[1])
+        if order.timed:
+            self.link.send(("began", order.id))
+        batch.run(call, star)
+        batch.finish()
+        self.batch = None
+
+    def _prepare(self, order: Order) -> tuple[Callable[..., Any], bool]:
+        """What to call on each item, and whether to unpack the item into its arguments."""
+        try:
+            self._apply_environment()
+            if self.restored is None:
+                assert self.code
+                self.restored = restore.Restored(self.code[0])
+        except BaseException as error:
+            problem = diagnose.unloadable("the function", error)
+
+            def refuse(item: Any) -> None:
+                raise problem.with_traceback(None)
+
+            return refuse, False
+        restored, star = self.restored, order.style != "map"
+        if not (order.any_packed or order.seed or self.fresh_root):
+            return restored.root, star
+
+        def call(item: Any) -> Any:
+            keywords = {}
+            if type(item) is list:
+                item = self._load(item, order)
+                if order.style == "apply":
+                    item, keywords = item
+            function = restored.fresh_root() if self.fresh_root else restored.root
+            if order.seed:
+                seed, job = order.seed
+                index = self.link.record[record.POSITION]
+                # Calls to `apply` are numbered one by one, however they came to be grouped.
+                profile.seed_everything(
+                    seed, *((job + index,) if order.style == "apply" else (job, index))
+                )
+            return function(*item, **keywords) if star else function(item)
+
+        return call, False
+
+    def _load(self, item: list[Any], order: Order) -> Any:
+        try:
+            data, table, extra = item
+            if extra and extra != self.extra[0]:
+                assert order.extras
+                self.extra = extra, restore.Restored(order.extras[extra])
+            return unpack((data, table))
+        except BaseException as error:
+            raise diagnose.unloadable("the task's argument", error)  # noqa: B904
+
+    def _take_control(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                for (batch_id, cut), _ in self.link.control.receive():
+                    with self.lock:
+                        batch = self.batch
+                        if batch and batch.id == batch_id:
+                            batch.hurry(cut)
+                        else:
+                            self.early = batch_id, cut or self.early == (batch_id, True)

@@ -91,7 +91,12 @@ class Board:
             self._take_snapshots()
             if self._sealed and not self._busy:
                 self._show()
-        return not self.resting
+        # A job that was submitted as its cell ended may be listed only a moment later.
+        return not (self.resting and self._quiet)
+
+    @property
+    def _quiet(self) -> bool:
+        return time.monotonic() - self.last_active >= LINGER
 
     @property
     def _sealed(self) -> bool:
@@ -114,6 +119,7 @@ class Board:
         self._busy = list(busy.values())
         if busy:
             self.last_active = time.monotonic()
+            self._busy_since = self._busy_since or self.last_active
 
     def _show(self) -> None:
         worked = self.last_active - (self._busy_since or self.last_active)
@@ -122,8 +128,7 @@ class Board:
         if not self._changed:
             self._busy_since = None
 
-        quiet = self._sealed or time.monotonic() - self.last_active >= LINGER
-        over = quiet and not self._busy
+        over = (self._sealed or self._quiet) and not self._busy
         if self._screen and not over:
             self._screen.draw(self._recorder.scene(), self._busy)
         elif self._screen and (self._changed or not self.resting):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import psutil
 
+from mpnb.memory import shared_memory
 from mpnb.status import SharedMemory
 from mpnb.widgets.scene import Scene, Usage
 
@@ -85,9 +86,7 @@ class Meters:
                 gauge.read_memory(now)
 
     def _read_shared_memory(self, now: float) -> None:
-        from mpnb.sharing import shared_memory
-
-        self._memory = shared_memory()
+        self._memory = shared_memory(thorough=False)
         self._history.append((now, self._memory.total_bytes))
         if len(self._history) > HISTORY_POINTS:  # Halve the detail, and keep the peaks.
             first, *middle, last = self._history

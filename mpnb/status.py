@@ -62,6 +62,7 @@ class JobStatus:
     started: float
     finished: float | None
     background: bool
+    calls: int = 1  # The older calls of a long loop are summed into one entry.
 
 
 class Span(NamedTuple):

@@ -32,8 +32,10 @@ class Options(NamedTuple):
 class Tally:
     """A job's counts. They outlive the job, and hold none of its data."""
 
-    def __init__(self, job: int, name: str, kind: str, background: bool) -> None:
+    def __init__(self, job: int, name: str, kind: str, background: bool, cell: object) -> None:
         self.job, self.name, self.kind, self.background = job, name, kind, background
+        self.cell = cell
+        self.calls = 1
         self.total: int | None = None
         self.done = self.failed = 0
         self.started = time.monotonic()
@@ -46,7 +48,17 @@ class Tally:
             state = "cancelled" if self.cancelled else "failed" if self.failed else "done"
         counts = self.total, self.done, self.failed, running
         times = self.started, self.finished
-        return JobStatus(self.job, self.name, self.kind, state, *counts, *times, self.background)
+        what = self.job, self.name, self.kind
+        return JobStatus(*what, state, *counts, *times, self.background, self.calls)
+
+    def absorb(self, later: "Tally") -> None:
+        """Count another ended job as part of this one."""
+        self.total = None if self.total is None or later.total is None else self.total + later.total
+        self.calls += later.calls
+        self.done += later.done
+        self.failed += later.failed
+        self.cancelled |= later.cancelled
+        self.started, self.finished = min(self.started, later.started), later.finished
 
 
 class Call(Job):
@@ -65,7 +77,7 @@ class Call(Job):
         self.route = Route()
         self.callbacks = engine.callbacks
         self.packer = Packer(engine.code_cache, code, recheck=self.style == "apply")
-        self.tally = Tally(self.id, name_of(code.function), kind, background)
+        self.tally = Tally(self.id, name_of(code.function), kind, background, self.route.cell)
 
     # What each kind of call decides.
 

@@ -29,7 +29,7 @@ class Route:
     def __init__(self) -> None:
         self._context = contextvars.copy_context()
         self._streams = {1: sys.stdout, 2: sys.stderr}
-        self._cell = getattr(sys.stdout, "parent_header", None)
+        self.cell = getattr(sys.stdout, "parent_header", None)
         self._shell = kernel_shell()
         self._allowance = float(_BURST_LINES)
         self._topped_up = 0.0
@@ -42,7 +42,7 @@ class Route:
     def is_here(self) -> bool:
         """Whether a route made now would lead to the same place."""
         stdout = sys.stdout
-        return stdout is self._streams[1] and getattr(stdout, "parent_header", None) is self._cell
+        return stdout is self._streams[1] and getattr(stdout, "parent_header", None) is self.cell
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._context.copy().run(function, *args, **kwargs)

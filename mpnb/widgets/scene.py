@@ -36,7 +36,7 @@ class Progress:
             job.name,
             job.kind,
             job.state,
-            calls=1,
+            calls=job.calls,
             total=job.total,
             done=job.done,
             failed=job.failed,
@@ -130,7 +130,12 @@ class Recorder:
         jobs = tuple(job for job in status.jobs if self.since <= job.started <= self.until)
         if before := self._latest.get(source):
             listed = {job.id for job in status.jobs}
-            dropped = [job for job in before.jobs if job.id not in listed]
+            sums = [job for job in jobs if job.calls > 1]
+            dropped = [
+                job
+                for job in before.jobs
+                if job.id not in listed and not any(_covers(each, job) for each in sums)
+            ]
             _add(self._forgotten, dropped, before.time)
             # A source lists only its latest jobs. If it dropped one that was last seen running,
             # or all that were seen, then some items were never counted here.
@@ -206,6 +211,11 @@ def _add(rows: dict[tuple[str, str], Progress], jobs: Iterable[JobStatus], now: 
     for job in jobs:
         key, row = (job.name, job.kind), Progress.of(job, now)
         rows[key] = rows[key] + row if key in rows else row
+
+
+def _covers(summed: JobStatus, job: JobStatus) -> bool:
+    alike = (summed.name, summed.kind) == (job.name, job.kind)
+    return alike and summed.started <= job.started <= (summed.finished or math.inf)
 
 
 def _ended(row: Progress) -> Progress:

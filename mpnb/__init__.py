@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from mpnb.server import preload as preload
     from mpnb.server import warm_up as warm_up
     from mpnb.sharing import share as share
+    from mpnb.training import hogwild as hogwild
 
 __version__ = "0.1.0"
 
@@ -40,6 +41,7 @@ _EXPORTS = {
     "mpnb.pool": ["Pool"],
     "mpnb.server": ["preload", "warm_up"],
     "mpnb.sharing": ["share"],
+    "mpnb.training": ["hogwild"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

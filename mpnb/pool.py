@@ -12,8 +12,7 @@ from mpnb._engine.code import Code
 from mpnb._engine.engine import Engine
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.streams import IMapIterator, StreamCall
-from mpnb._engine.transport import LocalTransport
-from mpnb._os import system
+from mpnb._engine.transport import transport_for
 from mpnb.status import Status
 
 if TYPE_CHECKING:
@@ -52,6 +51,7 @@ class Pool:
         threads: Threads for each worker. The default shares the CPUs out, or is 1 with `seed`.
         devices: Devices to deal out to the workers, or "cuda" for all GPUs. See `worker()`.
         show: Whether to show the live view. The default shows it for work that takes a while.
+        cluster: A `distributed.Client`, to run the workers on its cluster.
     """
 
     def __init__(
@@ -65,20 +65,22 @@ class Pool:
         threads: int | None = None,
         devices: Any = None,
         show: bool | None = None,
+        cluster: Any = None,
     ) -> None:
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be callable, not {initializer!r}")
         if maxtasksperchild is not None and not isinstance(maxtasksperchild, int):
             raise ValueError(f"maxtasksperchild must be an integer, not {maxtasksperchild!r}")
-        names = ["cpu"] if devices is None else _checks.device_names(devices)
+        transport = transport_for(cluster)
+        names = ["cpu"] if devices is None else transport.device_names(devices)
         if processes is None:
-            processes = system.usable_cpus() if devices is None else len(names)
+            processes = transport.default_size() if devices is None else len(names)
         seed = _checks.optional_whole_number("seed", seed, 0)
         # The number of threads changes the order of floating-point sums.
         threads = 1 if threads is None and seed is not None else threads
         self._engine = engine = Engine(
-            LocalTransport(),
-            _checks.process_count("processes", processes),
+            transport,
+            transport.check_size("processes", processes),
             _checks.optional_whole_number("maxtasksperchild", maxtasksperchild, 1),
             seed,
             _checks.optional_whole_number("threads", threads, 1),
@@ -244,7 +246,7 @@ class Pool:
 
     def resize(self, processes: int) -> None:
         """Change the number of workers. Those that go finish their running items first."""
-        size = _checks.process_count("processes", processes)
+        size = self._engine.transport.check_size("processes", processes)
         self._check_running()
         self._engine.driver.run(self._engine.resize, size)
         self._engine.wait_until(self._engine.has_started)

@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from mpnb._engine.transport import Transport
 from mpnb._wire import capture, definitions, environment
 from mpnb._wire.capture import GLOBAL, Capture
 from mpnb._wire.definitions import MAIN
@@ -47,7 +48,8 @@ class Extra:
 
 
 class CodeCache:
-    def __init__(self) -> None:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
         self._recent: dict[object, Code] = {}
         self._lasting: dict[str, None] = {}  # Globals that workers' lasting state may use.
         self._assigned: set[str] = set()  # Globals that workers set up for themselves.
@@ -85,7 +87,7 @@ class CodeCache:
             optional=self._assigned.__contains__,
             remember=True,
         )
-        self._note_heavy(captured)
+        self._admit(captured)
         return Extra(captured)
 
     def note_lasting(self, captured: Capture) -> None:
@@ -117,10 +119,11 @@ class CodeCache:
 
     def _capture(self, root: Any, subject: str, also: Iterable[str]) -> Capture:
         captured = capture.capture(root, subject, also=also, optional=self._assigned, remember=True)
-        self._note_heavy(captured)
+        self._admit(captured)
         return captured
 
-    def _note_heavy(self, captured: Capture) -> None:
+    def _admit(self, captured: Capture) -> None:
+        self.transport.vet(captured)
         for (kind, space, name), unit in captured.units.items():
             if (kind, space) == (GLOBAL, MAIN) and unit.is_heavy:
                 self._heavy[str(name)] = unit.version

@@ -47,11 +47,11 @@ class Engine:
         """In the caller's thread. Nothing starts until `launch`."""
         self.driver = driver.current()
         self.transport = transport
-        self.scheduler = Scheduler(self, size, max_tasks)
+        self.scheduler = Scheduler(self, size, max_tasks, transport.batch_seconds)
         self.seed = seed
         self.route = Route()
         self.callbacks = Callbacks()
-        self.code_cache = CodeCache()
+        self.code_cache = CodeCache(transport)
         self.history = History()
         self.workers: list[Worker] = []
         self.salvage: Callable[[], dict[int, Any]] = dict

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mpnb._engine.code import Code, CodeCache, Extra
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose
-from mpnb._wire.encoder import ATOMS, Encoder, Travel
+from mpnb._wire.encoder import ATOMS, Encoder
 
 _PACK_SECONDS = 0.005
 _MAX_EXTRAS = 64
@@ -60,7 +60,7 @@ class Packer:
         self._previous: object = None  # The next item often holds the same large array.
 
     def pack(self, original: Any, subject: str = "the item is a value") -> Item:
-        encoder = self._encoder = self._encoder or Encoder(Travel.SENT)
+        encoder = self._encoder = self._encoder or self._cache.transport.item_encoder()
         try:
             packed = encoder.pack(original)
             extra = self._extra(encoder.definitions) if encoder.definitions else None

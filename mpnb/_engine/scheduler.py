@@ -13,8 +13,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
-BATCH_SECONDS = 0.02  # Long enough to hide a round trip, short enough to lose little.
-OVERDUE_SECONDS = 0.05
+OVERDUE = 2.5  # Times the length that a batch is meant to have.
 SPLIT_ABOVE_SECONDS = 0.0005  # Sharing less work than this among workers costs more than it saves.
 GRACE_SECONDS = 0.05  # For a cancelled batch to deliver its finished items.
 MAX_BATCH = 1 << 17
@@ -111,10 +110,13 @@ class Effects(Protocol):
 
 
 class Scheduler:
-    def __init__(self, effects: Effects, size: int, max_tasks: int | None = None) -> None:
+    def __init__(
+        self, effects: Effects, size: int, max_tasks: int | None, batch_seconds: float
+    ) -> None:
         self.effects = effects
         self.size = size
         self.max_tasks = max_tasks
+        self.batch_seconds = batch_seconds
         self.seats = [Seat(index) for index in range(size)]
         self.ready: list[Job] = []  # Jobs with pending items, oldest first.
         self.outstanding = 0
@@ -292,7 +294,7 @@ class Scheduler:
         seconds = max(job.item_seconds, 1e-9)
         # Batches shrink towards the end, so that the workers finish together.
         share = max(waiting / (2 * self.size), SPLIT_ABOVE_SECONDS / seconds)
-        return max(1, int(min(BATCH_SECONDS / seconds, share, MAX_BATCH)))
+        return max(1, int(min(self.batch_seconds / seconds, share, MAX_BATCH)))
 
     def _send_next(self, seat: Seat, now: float) -> None:
         job = self.ready[0]
@@ -314,7 +316,7 @@ class Scheduler:
         job.batches.append(batch)
         batch.stop = self.effects.run(batch)
         if batch.stop - first > 1:
-            batch.hurry_at = now + OVERDUE_SECONDS
+            batch.hurry_at = now + OVERDUE * self.batch_seconds
             self.alarm = min(self.alarm, batch.hurry_at)
         return batch.stop
 

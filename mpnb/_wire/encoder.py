@@ -154,7 +154,12 @@ def _reducer_for(kind: type) -> Reducer | None:
 
 
 # Modules that register reducers, imported when an object from their library is first met.
-_PLUGINS = {"torch": "mpnb._wire.tensors", "numpy": "mpnb._wire.arrays"}
+_PLUGINS = {
+    "torch": "mpnb._wire.tensors",
+    "numpy": "mpnb._wire.arrays",
+    "multiprocessing": "mpnb._wire.primitives",
+    "socket": "mpnb._wire.primitives",
+}
 _REBUILDERS: set[Any] = {definitions.find}
 _registered: dict[type, Reducer] = {}
 _reducers: dict[type, Reducer | None] = {}

@@ -1,0 +1,1 @@
+"""Reducers for the standard library's locks, values, pipes and sockets."""

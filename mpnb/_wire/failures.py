@@ -17,7 +17,7 @@ _MAX_CHAIN = 20
 _MAX_FRAMES = 200
 
 Place = tuple[int, int, int, int]  # First line and column, last line and column.
-Frame = tuple[str, str, str, Place]  # File, function, module.
+Frame = tuple[str, str, int, str, Place]  # File, function, its first line, module.
 # The exception (None if it can't be pickled), its summary, its frames, its notes, and the
 # failures linked to it: cause, context and the members of a group.
 Failure = tuple[Packed | None, str, list[Frame], list[str], dict[str | int, Any]]
@@ -92,7 +92,7 @@ def _frames(trace: TracebackType | None) -> list[Frame]:
             line = line or trace.tb_lineno or 1
             place = line, column or 0, last_line or line, last_column or 0
             module = str(trace.tb_frame.f_globals.get("__name__"))
-            frames.append((code.co_filename, code.co_name, module, place))
+            frames.append((code.co_filename, code.co_name, code.co_firstlineno, module, place))
         trace = trace.tb_next
     if len(frames) > _MAX_FRAMES:
         del frames[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
@@ -102,10 +102,11 @@ def _frames(trace: TracebackType | None) -> list[Frame]:
 def _traceback(frames: list[Frame]) -> TracebackType | None:
     """Real frames, made by raising at the same lines and columns, so every tool can show them."""
     chain = None
-    for filename, name, module, place in reversed(frames):
+    for filename, name, first_line, module, place in reversed(frames):
+        code = _raising_code(filename, name, first_line, place)
         try:
             # A generator's frame does not link back to ours, which would keep their locals alive.
-            next(FunctionType(_raising_code(filename, name, place), {"__name__": module})())
+            next(FunctionType(code, {"__name__": module})())
         except RuntimeError as raised:
             made = raised.__traceback__ and raised.__traceback__.tb_next
             assert made
@@ -114,9 +115,10 @@ def _traceback(frames: list[Frame]) -> TracebackType | None:
 
 
 @functools.lru_cache(_MAX_FRAMES)
-def _raising_code(filename: str, name: str, place: Place) -> CodeType:
+def _raising_code(filename: str, name: str, first_line: int, place: Place) -> CodeType:
     tree = ast.parse("def frame(): raise RuntimeError; yield")
     for node in ast.walk(tree.body[0]):
         node.lineno, node.col_offset, node.end_lineno, node.end_col_offset = place  # type: ignore[attr-defined]
+    tree.body[0].lineno = min(first_line, place[0])  # IPython counts source lines from here.
     code = next(c for c in compile(tree, filename, "exec").co_consts if isinstance(c, CodeType))
     return code.replace(co_name=name, co_qualname=name)

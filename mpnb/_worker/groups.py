@@ -1,0 +1,107 @@
+"""Makes torch.distributed safe in a child, whether mpnb or the user's code sets the group up."""
+
+import contextlib
+import functools
+import ipaddress
+import os
+import socket
+import sys
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+from mpnb._os.handles import Handle
+from mpnb._wire.private import processes as private
+from mpnb._worker import profile
+from mpnb._worker.parent import Parent
+
+LOOPBACK = "127.0.0.1"
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+
+# Freeing a gloo group joins its threads while it holds the GIL, which they may be waiting for.
+_groups: list[Any] = []
+_stores: dict[int, list[Any]] = {}  # By port.
+_listeners: dict[int, socket.socket] = {}
+_single_machine = False
+
+
+@functools.cache
+def protect() -> None:
+    import torch.distributed
+
+    if torch.distributed.is_available():
+        private.around_group_creation(_make_group)
+        private.around_store_creation(_make_store)
+
+
+def expect(single_machine: bool, listeners: Sequence[Handle]) -> None:
+    """In a rank: whether all ranks are here, and the socket that was opened for the store."""
+    global _single_machine
+    _single_machine = single_machine
+    for handle in listeners:
+        listener = socket.socket(fileno=os.dup(handle.fd))
+        _listeners[listener.getsockname()[1]] = listener
+
+
+def join(backend: str) -> None:
+    import torch.distributed
+
+    device = profile.worker().device
+    torch.distributed.init_process_group(backend, device_id=device if backend == "nccl" else None)
+
+
+def wait_for_the_others(link: Parent) -> None:
+    """Stay until the parent says to leave: other ranks may still need our sockets."""
+    if _groups:
+        link.send(("lingering",))
+        with contextlib.suppress(KeyboardInterrupt):
+            link.receive()
+
+
+def _make_group(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    if _single_machine:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK_INTERFACE)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK_INTERFACE)
+    _groups.append(make(*args, **options))
+    return _groups[-1]
+
+
+def _make_store(
+    make: Callable[..., Any],
+    host: str,
+    port: int,
+    rank: int,
+    world_size: int,
+    timeout: timedelta,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    from torch.distributed import PrefixStore, TCPStore
+
+    global _single_machine
+    host = LOOPBACK if host == "localhost" else host
+    _single_machine = _is_loopback(host)
+    earlier = _stores.setdefault(port, [])
+    if _single_machine and rank == 0 and not earlier:
+        # Left to itself, the store would listen on every interface.
+        listener = _listeners.pop(port, None) or _listen(host, port)
+        store = TCPStore(
+            host, port, world_size, True, timeout, True, True, master_listen_fd=listener.detach()
+        )
+    else:
+        store = make(host, port, rank, world_size, timeout, *more, **options)
+    earlier.append(store)
+    # The store of a destroyed group lives on with it, and still has its keys.
+    return PrefixStore(f"mpnb-{len(earlier)}", store) if len(earlier) > 1 else store
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,1 @@
+"""`Process`, and the queues, pipes, locks and values that connect processes."""

@@ -25,11 +25,11 @@ if TYPE_CHECKING:
     from multiprocessing import parent_process as parent_process
     from multiprocessing import reducer as reducer
 
-    from torch.multiprocessing import ProcessExitedException as ProcessExitedException
-    from torch.multiprocessing import ProcessRaisedException as ProcessRaisedException
     from torch.multiprocessing import get_all_sharing_strategies as get_all_sharing_strategies
     from torch.multiprocessing import get_sharing_strategy as get_sharing_strategy
     from torch.multiprocessing import set_sharing_strategy as set_sharing_strategy
+    from torch.multiprocessing.spawn import ProcessExitedException as ProcessExitedException
+    from torch.multiprocessing.spawn import ProcessRaisedException as ProcessRaisedException
 
     from mpnb._engine.results import AsyncResult as AsyncResult
     from mpnb._worker.profile import worker as worker

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch.multiprocessing
-from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
+from torch.multiprocessing.spawn import ProcessContext as TorchContext
+from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from mpnb import widgets
 from mpnb._engine import driver
@@ -125,8 +125,8 @@ class _Launch:
             for rank in living:
                 rank.release()
             if self.transport and not living:
-                self.transport, transport = None, self.transport
-                transport.close()
+                self.transport.close()
+                self.transport = None
 
     def starting_is_over(self) -> None:
         self.all_started = True
@@ -145,7 +145,7 @@ class _RankProcess(private.StartedBy):
         return self._rank
 
 
-class ProcessContext(torch.multiprocessing.ProcessContext):
+class ProcessContext(TorchContext):
     """Running ranks, from `spawn(..., join=False)`."""
 
     def __init__(self, ranks: list[_Rank], crew: Crew, daemon: bool) -> None:

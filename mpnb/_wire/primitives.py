@@ -6,7 +6,6 @@ import pickle
 import socket
 import weakref
 from multiprocessing import connection, managers, queues, sharedctypes, synchronize
-from multiprocessing.process import AuthenticationString
 from typing import Any, NoReturn
 
 from mpnb._os import system
@@ -73,7 +72,8 @@ def _reduce_ctype(encoder: Encoder, value: Any) -> Any:
     if block is None:
         return NotImplemented
     encoder.carry(block.handle)
-    kind, lengths = type(value), []
+    kind: Any = type(value)
+    lengths = []
     while issubclass(kind, ctypes.Array):  # Array types are made on demand, and have no name.
         lengths.append(kind._length_)
         kind = kind._type_
@@ -126,10 +126,11 @@ register(socket.socket, _reduce_socket)
 register(connection.Connection, _reduce_connection)
 register(sharedctypes.SynchronizedBase, _reduce_synchronized)
 register(synchronize.SemLock, _refuse_lock)
+_kind: type
 for _kind in (ctypes._SimpleCData, ctypes.Array, ctypes.Structure, ctypes.Union):
     register(_kind, _reduce_ctype)
 for _kind in (
-    AuthenticationString,
+    private.AuthenticationString,
     managers.BaseProxy,
     queues.Queue,
     queues.SimpleQueue,

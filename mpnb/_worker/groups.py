@@ -76,7 +76,7 @@ def _make_store(
     *more: Any,
     **options: Any,
 ) -> Any:
-    from torch.distributed import PrefixStore, TCPStore
+    from torch.distributed import PrefixStore, TCPStore  # type: ignore[attr-defined]
 
     global _single_machine
     host = LOOPBACK if host == "localhost" else host

@@ -23,6 +23,7 @@ def _load(link: Parent) -> Any:
     bootstrap.apply_environment(payload, handles)
     profile.select_device()
     groups.protect()
+    private.fork_by_default()
     (_, payload), handles = link.receive()
     restored = Restored(payload)
     _definitions.append(restored.definitions)

@@ -3,18 +3,22 @@
 tests/test_process_private.py pins them.
 """
 
-import _multiprocessing
 import atexit
 import contextlib
 import importlib
 import multiprocessing.context
+import multiprocessing.process
 import multiprocessing.util
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+_multiprocessing = importlib.import_module("_multiprocessing")
+
 # Processes
+
+AuthenticationString: type = multiprocessing.process.AuthenticationString  # type: ignore[attr-defined]
 
 
 class StartedBy(BaseProcess):
@@ -41,6 +45,12 @@ def target_of(process: Any) -> Any:
 def bootstrap(process: Any, parent_sentinel: int) -> int:
     """In the child: become `process`, run it, and return its exit code."""
     return int(process._bootstrap(parent_sentinel))
+
+
+def fork_by_default() -> None:
+    """In a child: only a fork sees cell code, and since Python 3.14 it is not the default."""
+    default: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
+    default._default_context = multiprocessing.get_context("fork")
 
 
 def wait_for_threads() -> None:

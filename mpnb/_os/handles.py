@@ -61,6 +61,7 @@ class Handle:
         self.fd = fd
         self.key = int.from_bytes(os.urandom(8)) if key is None else key
         self.mapping: Mapping | None = None
+        self.sealed: list[tuple[int, int]] = []  # Offset and size of blocks that never change.
         if self.key:
             _by_key[self.key] = self
 
@@ -135,6 +136,11 @@ class Block(NamedTuple):
     def address(self) -> int:
         large = self.offset == 0 and self.nbytes >= 1 << 19
         return self.handle.address(populate=large) + self.offset
+
+    def seal(self) -> "Block":
+        """Promise that these bytes stay as they are, for as long as they have this name."""
+        self.handle.sealed.append((self.offset, self.nbytes))
+        return self
 
     def shared_view(self) -> memoryview:
         return view_of(self.address(), self.nbytes, self.handle)

@@ -237,7 +237,8 @@ def store(address: int, nbytes: int, *, whole_pages: bool = False, reuse: bool =
 
 
 def store_bytes(data: bytes) -> Block:
-    return store(ctypes.cast(data, ctypes.c_void_p).value or 0, len(data))  # type: ignore[arg-type]
+    address = ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    return store(address, len(data)).seal()
 
 
 def lend(kept: object) -> Handle:

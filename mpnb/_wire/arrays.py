@@ -33,7 +33,7 @@ def _reduce_array(encoder: Encoder, array: Array) -> Any:
     if type(array) not in (np.ndarray, np.memmap) or dtype.hasobject or not dtype.itemsize:
         return NotImplemented
     kind = dtype.str if dtype.isbuiltin == 1 else dtype
-    if block := shared_block(array):
+    if not encoder.by_value and (block := shared_block(array)):
         encoder.carry(block.handle)
         start = address_of(array) - block.address()
         return _shared, (block.name, start, array.shape, kind, array.strides)

@@ -20,6 +20,8 @@ ATOMS = frozenset({int, float, str, bytes, bool, type(None), complex})
 Packed = tuple[bytes, regions.Table | None]
 Reducer = Callable[["Encoder", Any], Any]
 
+parent_is_remote = False  # Set in a child on a cluster, whose results can't name its memory.
+
 
 class Travel(enum.Enum):
     """How an object travels, which decides what becomes of a tensor that is not yet shared."""
@@ -44,6 +46,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         # Whether this process will outlive the message, so that its GPU memory can be used.
         self.may_lend = may_lend and travel is not Travel.RETURNED
         self.own_cuda = own_cuda  # Whether the receiver copies GPU memory that it is lent.
+        self.by_value = travel is Travel.RETURNED and parent_is_remote  # Copy even what is shared.
         self.handles: dict[int, Handle] = {}
         self.snapshots: list[regions.Snapshot] = []
         self.definitions: dict[int, Any] = {}  # Functions and classes, sent by token alone.
@@ -158,6 +161,7 @@ _PLUGINS = {
     "torch": "mpnb._wire.tensors",
     "numpy": "mpnb._wire.arrays",
     "multiprocessing": "mpnb._wire.primitives",
+    "_ctypes": "mpnb._wire.primitives",
     "socket": "mpnb._wire.primitives",
 }
 _REBUILDERS: set[Any] = {definitions.find}

@@ -44,10 +44,16 @@ class Environment:
             lambda name=name, each=each: sys.modules.get(name) is each.module  # type: ignore[misc]
             for name, each in self._modules.items()
         ]
-        units = [unit for each in self._modules.values() for unit in each.units.values()]
+        self.units = {  # By a name to show.
+            ".".join((name, *path)): unit
+            for name, each in self._modules.items()
+            for path, unit in each.units.items()
+        }
+        units = list(self.units.values())
         needed = {token: obj for unit in units for token, obj in unit.definitions.items()}
         self._patches = capture.capture_definitions(needed, optional=bool, remember=True)
         self._checks += self._patches.checks
+        self.units |= {str(name): unit for (_, _, name), unit in self._patches.units.items()}
         overlays = {name: each.overlay for name, each in self._modules.items()}
         self.payload = pickle.dumps((values, overlays, needed and self._patches.payload), 5)
         self.handles = [handle for unit in units for handle in unit.handles.values()]

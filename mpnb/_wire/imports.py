@@ -4,14 +4,24 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 Hook = Callable[[ModuleType], None]
 
+sources: dict[str, bytes] = {}  # By path: the notebook's files, in a child on another host.
+
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    def get_data(self, path: str) -> bytes:
+        return sources[path] if path in sources else super().get_data(path)
+
+    def path_stats(self, path: str) -> Mapping[str, Any]:
+        if path in sources:
+            raise OSError  # So that no cached bytecode is read or written.
+        return super().path_stats(path)
+
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         if self.name in _finder.hooks:

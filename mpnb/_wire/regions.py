@@ -43,7 +43,7 @@ class Snapshot:
     """A copy that is never written, so it serves again while the original equals it."""
 
     def __init__(self, address: int, nbytes: int) -> None:
-        self.block = segments.store(address, nbytes, whole_pages=True)
+        self.block = segments.store(address, nbytes, whole_pages=True).seal()
 
     def equals(self, address: int) -> bool:
         return not libc.memcmp(self.block.address(), address, self.block.nbytes)

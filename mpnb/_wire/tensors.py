@@ -93,7 +93,7 @@ def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
     storage = tensor.untyped_storage()
     if not tensor.is_cpu:
         small_part = storage.nbytes() > _GATHER_FROM + 2 * tensor.nbytes
-        if small_part and tensor.is_cuda and not (encoder.may_lend or _loan_of(storage)):
+        if small_part and tensor.is_cuda and not _goes_on_loan(encoder, storage):
             tensor = _same_bytes(tensor).clone()
             storage = tensor.untyped_storage()
     offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
@@ -108,6 +108,8 @@ def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
 
 def _shared_memory(encoder: Encoder, storage: UntypedStorage, tensor: Tensor | None) -> object:
     """What stands for a CPU storage that is shared, or becomes so now; None for a value."""
+    if encoder.by_value:
+        return None
     if encoder.travel is Travel.SENT:
         storages.share(storage, tensor)
     block = storages.shared_block(storage)
@@ -218,7 +220,7 @@ def _reduce_storage(encoder: Encoder, storage: UntypedStorage) -> Any:
         if memory is not storage:
             whole = Region(storage, storage.data_ptr(), 0, nbytes, id(storage))
             return _storage, (memory or encoder.place(whole),)
-    elif not (device.type == "cuda" and (encoder.may_lend or _loan_of(storage))):
+    elif not (device.type == "cuda" and _goes_on_loan(encoder, storage)):
         host = storage.cpu()
         return _on_device, (encoder.place(Region(host, host.data_ptr(), 0, nbytes)), device)
     return _reduce_loan(encoder, storage)
@@ -244,9 +246,9 @@ class _Loan:
 _lent: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
 
 
-def _loan_of(storage: UntypedStorage) -> _Loan | None:
+def _goes_on_loan(encoder: Encoder, storage: UntypedStorage) -> bool:
     loan: _Loan | None = storage.__dict__.get("mpnb_loan")
-    return loan if loan and loan.held else None
+    return not encoder.by_value and (encoder.may_lend or bool(loan and loan.held))
 
 
 def _reduce_loan(encoder: Encoder, storage: Any) -> Any:

@@ -1,0 +1,131 @@
+"""Decides where on a cluster each child runs."""
+
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from distributed import Client
+
+from mpnb import _checks
+from mpnb._engine.cluster import agent, cargo
+from mpnb._engine.cluster.link import Peer, RemoteLink
+from mpnb._engine.cluster.session import Session
+from mpnb._engine.link import Link, Listener
+from mpnb._engine.transport import Transport
+from mpnb._wire.capture import Capture
+from mpnb._wire.encoder import Encoder
+from mpnb._worker.profile import Profile
+
+_MAX_PER_SLOT = 16
+_ROUND_TRIPS_PER_BATCH = 10
+_MAX_BATCH_SECONDS = 0.5
+
+
+class ClusterTransport(Transport):
+    def __init__(self, client: Any) -> None:
+        if not isinstance(client, Client):
+            raise TypeError(
+                f"cluster must be a `distributed.Client`, not a {type(client).__name__}; "
+                "for a Dask cluster object, pass `Client(cluster)`"
+            )
+        if client.asynchronous:
+            raise TypeError("cluster must be a client made without `asynchronous=True`")
+        self._cargo = cargo.Cargo()
+        self._ranks: list[Peer] = []
+        self._session = session = Session(client)
+        weakref.finalize(self, session.close).atexit = False
+        try:
+            session.wait_until_open()
+            slowest = max(peer.place.round_trip for peer in session.living_peers())
+        except BaseException:
+            session.close()
+            raise
+        seconds = min(_ROUND_TRIPS_PER_BATCH * slowest, _MAX_BATCH_SECONDS)
+        self.batch_seconds = max(Transport.batch_seconds, seconds)
+
+    def default_size(self) -> int:
+        return sum(peer.place.slots for peer in self._session.living_peers())
+
+    def check_size(self, name: str, count: Any) -> int:
+        size, slots = _checks.whole_number(name, count, 1), self.default_size()
+        if size > slots * _MAX_PER_SLOT:
+            raise ValueError(
+                f"{name}={size:,} is above the limit of {slots * _MAX_PER_SLOT:,}: the cluster has "
+                f"{slots:,} slots, and mpnb puts at most {_MAX_PER_SLOT} processes in each"
+            )
+        return size
+
+    def device_names(self, devices: Any) -> list[str]:
+        """Names as each host sees them. `"cuda"` alone is the first GPU of each Dask worker."""
+        if devices == "cuda":
+            return ["cuda:0"] * len(self._session.living_peers())
+        return _checks.device_names(devices, on_this_machine=False)
+
+    def place_ranks(self, nprocs: int) -> list[dict[str, str]]:
+        """Give each rank a slot, and return the variables that tell it where the others are."""
+        slots = self.default_size()
+        if nprocs > slots:
+            raise ValueError(
+                f"nprocs={nprocs:,} needs as many slots, but the cluster has {slots:,} "
+                "(one for each thread of each Dask worker)"
+            )
+        shares = _share_out(self._session.living_peers(), nprocs)
+        self._ranks = [peer for peer, count in shares.items() for _ in range(count)]
+        places = [peer.place for peer in self._ranks]
+        hosts = [list(group) for _, group in itertools.groupby(places, lambda place: place.host)]
+        master = places[0].host if len(hosts) > 1 else "127.0.0.1"
+        port = self._session.run_on(places[0].address, agent.free_port, master)
+        variables = []
+        for node, neighbours in enumerate(hosts):
+            for local_rank, place in enumerate(neighbours):
+                own = {
+                    "LOCAL_RANK": local_rank,
+                    "LOCAL_WORLD_SIZE": len(neighbours),
+                    "GROUP_RANK": node,
+                    "MASTER_ADDR": master,
+                    "MASTER_PORT": port,
+                    "GLOO_SOCKET_IFNAME": place.interface if len(hosts) > 1 else None,
+                }
+                variables.append({name: str(it) for name, it in own.items() if it is not None})
+        return variables
+
+    def threads_each(self, children: int) -> int:
+        shares = _share_out(self._session.peers.values(), children)
+        return max(1, min((peer.place.slots // n for peer, n in shares.items() if n), default=1))
+
+    def vet(self, captured: Capture) -> None:
+        self._cargo.vet(captured)
+
+    def item_encoder(self) -> Encoder:
+        return cargo.ItemEncoder()
+
+    def start(self, listener: Listener, entry: str, profile: Profile, in_kernel: bool) -> Link:
+        return RemoteLink(listener, entry, profile, in_kernel, self._choose, self._cargo)
+
+    def close(self) -> None:
+        self._cargo.clear()
+        self._session.close()
+
+    def _choose(self, profile: Profile) -> Peer:
+        peers = self._session.living_peers()
+        if self._ranks:
+            peer = self._ranks[profile.index]
+            if peer not in peers:
+                raise ConnectionError(f"the Dask worker at {peer.place.address} was lost")
+            return peer
+
+        def crowding(peer: Peer) -> tuple[int, float]:
+            devices = [link.profile.device for link in peer.links.values()]
+            on_its_gpu = devices.count(profile.device) if profile.device != "cpu" else 0
+            return on_its_gpu, (len(devices) + 1) / peer.place.slots
+
+        return min(peers, key=crowding)
+
+
+def _share_out(peers: Iterable[Peer], count: int) -> dict[Peer, int]:
+    """How many children each peer gets, if each goes where it has the most slots to itself."""
+    shares = dict.fromkeys(peers, 0)
+    for _ in range(count if shares else 0):
+        shares[min(shares, key=lambda peer: (shares[peer] + 1) / peer.place.slots)] += 1
+    return shares

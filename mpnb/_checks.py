@@ -57,7 +57,7 @@ def process_count(name: str, value: Any) -> int:
     return count
 
 
-def device_names(devices: Any) -> list[str]:
+def device_names(devices: Any, on_this_machine: bool = True) -> list[str]:
     """`"cuda"` alone is every GPU, and a number is that GPU."""
     import torch
 
@@ -74,7 +74,7 @@ def device_names(devices: Any) -> list[str]:
             raise ValueError(f"devices holds {each!r}, which is not a torch device") from None
         if device.type == "cuda":
             device = torch.device("cuda", device.index or 0)
-            if device.index >= gpus:
+            if on_this_machine and device.index >= gpus:
                 raise ValueError(f"devices asks for {device}, but there are {gpus} GPUs")
         names.append(str(device))
     if not names:

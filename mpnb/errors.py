@@ -31,7 +31,7 @@ class TaskTimeout(multiprocessing.TimeoutError, TimeoutError):
     """An item ran for longer than its `task_timeout`, and was stopped."""
 
 
-class SerializationError(pickle.PicklingError):
+class SerializationError(pickle.PicklingError, RuntimeError):
     """Something could not travel between processes. The message names it."""
 
 

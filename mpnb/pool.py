@@ -380,6 +380,7 @@ class Pool:
             ):
                 group = engine.group = ApplyCalls(engine, code, options, background)
                 group.number = self._call_count
+                engine.history.open(group.tally)
             result: AsyncResult[T] = group.add(tuple(args), kwargs, callback, error_callback)
             self._call_count += 1
             engine.driver.call_when_awake(engine.submit, group, self)
@@ -407,7 +408,8 @@ class Pool:
             engine.group = None
             call.number = self._call_count
             self._call_count += call.tally.kind != "broadcast"
-            engine.driver.run(engine.submit, call, self)
+            engine.history.open(call.tally)
+            engine.driver.call(engine.submit, call, self)
         widgets.watch(self, self._show)
 
     def _begin(self, call: MapCall) -> AsyncResult[list[Any]]:

@@ -1,4 +1,6 @@
+import contextlib
 import gc
+import itertools
 import threading
 
 import psutil
@@ -7,7 +9,7 @@ import torch
 
 import mpnb
 from mpnb._os import forkserver, segments
-from tests.support import Kernel, is_gone, wait_until
+from tests.support import Flag, Kernel, is_gone, wait_until
 
 
 def pytest_collection_modifyitems(items):
@@ -56,6 +58,11 @@ def warm_server():
     from multiprocessing import resource_tracker
 
     resource_tracker.ensure_running()
+    with contextlib.suppress(ImportError):
+        from jupyter_core.utils import ensure_event_loop
+
+        ensure_event_loop()
+    mpnb.preload("pytest", "tests.support")  # A worker imports the module of the test.
     with mpnb.Pool(1) as pool:
         pool.apply(torch.ones, (1,))
     gc.collect()
@@ -89,6 +96,40 @@ def pool():
     with mpnb.Pool(2) as pool:
         yield pool
         pool.terminate()
+
+
+@pytest.fixture(scope="module", params=["local", "cluster"])
+def cluster(request, no_leaks):
+    """The `cluster` argument for each transport in turn."""
+    if request.param == "local":
+        yield None
+        return
+    pytest.importorskip("distributed")
+    from tests.clusters import loopback_cluster
+
+    with loopback_cluster() as client:
+        yield client
+
+
+@pytest.fixture
+def make_pool(cluster):
+    """Makes pools on each transport, and ends them after the test."""
+    pools = []
+
+    def make(processes=2, *args, **options):
+        pools.append(mpnb.Pool(processes, *args, cluster=cluster, **options))
+        return pools[-1]
+
+    yield make
+    for pool in pools:
+        pool.terminate()
+
+
+@pytest.fixture
+def flag(tmp_path):
+    """Makes flags."""
+    numbers = itertools.count()
+    return lambda: Flag(tmp_path / f"flag-{next(numbers)}")
 
 
 @pytest.fixture(scope="module")

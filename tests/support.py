@@ -114,7 +114,7 @@ class Kernel:
         return self.manager.provisioner.pid
 
     def start(self, source):
-        cell = Cell(self.client.execute(textwrap.dedent(source), stop_on_error=False))
+        cell = Cell(self.client.execute(textwrap.dedent(source).strip(), stop_on_error=False))
         self.cells[cell.id] = cell
         return cell
 
@@ -145,3 +145,26 @@ class Kernel:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+
+
+class Flag:
+    """A signal between processes through a file, so that it also works on a cluster."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def set(self):
+        with self.path.open("a") as file:
+            file.write(f"{os.getpid()}\n")
+
+    def pids(self):
+        """The processes that have set it, once for each time."""
+        return [int(pid) for pid in self.path.read_text().split()] if self.path.exists() else []
+
+    def wait(self, count=1):
+        wait_until(lambda: len(self.pids()) >= count, 60)
+        return self.pids()
+
+    def set_and_hang(self):
+        self.set()
+        time.sleep(3600)

@@ -13,7 +13,7 @@ _LOOP_PAUSE = 0.5  # Seconds. Calls that are further apart are not of one loop.
 
 
 class History:
-    """Written by the driver's thread. Any thread may read it."""
+    """Any thread may `open` a job or read. The rest is for the driver's thread."""
 
     def __init__(self) -> None:
         self._spans: deque[tuple[int, int, int, int, float, float, Outcome]] = deque(

@@ -44,6 +44,9 @@ class Link(Protocol):
     def send_control(self, message: Message) -> None:
         """Reach the child even while its main thread is busy."""
 
+    def signal(self, number: int) -> None:
+        """Signal the child itself, and not the processes that it has started."""
+
     def kill(self) -> None: ...
 
     def read_record(self, field: int) -> int:
@@ -121,7 +124,6 @@ class LocalLink:
         return self._record[field]
 
     def signal(self, number: int) -> None:
-        """Signal the child itself, and not the processes that it has started."""
         if self.pid and self._listener:
             with contextlib.suppress(OSError):
                 os.kill(self.pid, number)
@@ -203,6 +205,7 @@ class LocalLink:
         self._control.close()
         self._pipes.clear()
         del self._status, record.of_children[self]
+        self._record = memoryview(self._record.tobytes()).cast("q")  # Frees the mapping.
         self._listener = self._server = None
         listener.on_exit(exitcode)
 

@@ -74,6 +74,9 @@ class AsyncResult(Generic[T]):
     _partial: Callable[[], dict[int, Any]] | None = None
 
     def __init__(self, source: Source, callback: Callback, error_callback: Callback) -> None:
+        for each in (callback, error_callback) if callback is not error_callback else ():
+            if each is not None and not callable(each):
+                raise TypeError(f"a callback must be callable, not {each!r}")
         self._source: Source | None = source  # Until it ends; the call holds much memory.
         self._route = source.route
         self._runner = source.callbacks
@@ -93,6 +96,7 @@ class AsyncResult(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the call to end. If that times out, leaving `with Pool()` won't wait for it."""
+        __tracebackhide__ = True
         if not self._wait(timeout):
             self._runner.owed.pop(self, None)
 
@@ -148,14 +152,18 @@ class AsyncResult(Generic[T]):
         return f"<mpnb.AsyncResult: {'cancelled' if self.cancelled() else state}>"
 
     def _wait(self, timeout: float | None = None) -> bool:
-        while not self.ready():
-            lock = threading.Lock()
-            lock.acquire()
-            self._waiters.append(lock.release)
-            if not self.ready() and not driver.wait_for(lock, timeout):
-                with contextlib.suppress(ValueError):
-                    self._waiters.remove(lock.release)
-                return self.ready()
+        __tracebackhide__ = True
+        try:
+            while not self.ready():
+                lock = threading.Lock()
+                lock.acquire()
+                self._waiters.append(lock.release)
+                if not self.ready() and not driver.wait_for(lock, timeout):
+                    with contextlib.suppress(ValueError):
+                        self._waiters.remove(lock.release)
+                    return self.ready()
+        except KeyboardInterrupt as interrupt:
+            raise interrupt.with_traceback(None)  # noqa: B904
         return True
 
     def _settle(self, success: bool, value: Any) -> None:

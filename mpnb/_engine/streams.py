@@ -41,6 +41,7 @@ class StreamCall(Call):
         self._source = iter(source)
         self._backlog = Backlog()
         self._exhausted = False
+        self._length: int | None = None
         self._source_error: BaseException | None = None
         self._announced = False  # The driver has been told of new items, and has yet to look.
         self._early: dict[int, list[Any]] = {}  # Results that wait for earlier ones, by index.
@@ -107,13 +108,14 @@ class StreamCall(Call):
     def available(self) -> int:
         self._announced = False
         exhausted, total = self._exhausted, len(self._backlog)
+        if not exhausted or self._source_error:  # As in multiprocessing, an error ends the chunk.
+            total -= total % (self.chunksize or 1)
         if exhausted:
-            self.tally.total = total
-            return total
-        return total - total % (self.chunksize or 1)
+            self.tally.total = self._length = total
+        return total
 
     def is_open(self) -> bool:
-        return not self.stopped and not (self._exhausted and self.fed == len(self._backlog))
+        return not self.stopped and self.fed != self._length
 
     def items(self, first: int, stop: int) -> Sequence[Any]:
         return [None if item is GONE else item for item in self._backlog.get(first, stop)]
@@ -166,9 +168,12 @@ class IMapIterator(Iterator[T], Generic[T]):
         self._was_read = False
 
     def __next__(self) -> T:
+        __tracebackhide__ = True
         try:
             value = self._run.popleft()
         except IndexError:
+            value = GONE
+        if value is GONE:
             return self.next()
         return value if type(value) is not _Raise else self._raise(value)  # type: ignore[no-any-return]
 
@@ -178,9 +183,9 @@ class IMapIterator(Iterator[T], Generic[T]):
         self._was_read = True
         try:
             value = self._take(timeout)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             self._call.engine.interrupt(self._call)
-            raise
+            raise interrupt.with_traceback(None)  # noqa: B904
         return value if type(value) is not _Raise else self._raise(value)  # type: ignore[no-any-return]
 
     def cancel(self) -> None:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpnb._engine import items
+from mpnb._engine import items, outbox
 from mpnb._engine.calls import Call
 from mpnb._engine.code import Code
 from mpnb._engine.link import Link
@@ -133,6 +133,8 @@ class Worker:
             self.monitor.end_lines()
             self.engine.scheduler.worker_ready(self.seat)
             self.engine.step()
+        elif kind == "letters":
+            outbox.adopt(message[1], handles)
         elif kind == "broken":
             _held = parcels.receive_definitions(message[2])
             error = failures.unpack_failure(message[1])

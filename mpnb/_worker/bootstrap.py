@@ -13,7 +13,8 @@ from typing import NoReturn
 from mpnb._os import record, segments
 from mpnb._os.handles import Handle
 from mpnb._wire import definitions, environment, failures, parcels, private
-from mpnb._worker import output, parent, profile
+from mpnb._wire.private.processes import fork_by_default
+from mpnb._worker import groups, output, parent, profile
 
 
 def main(handles: list[Handle]) -> NoReturn:
@@ -56,6 +57,8 @@ def _run(handles: list[Handle]) -> int:
     profile.adopt(who)
     private.become_process(who.name, (who.index + 1,), authkey)
     profile.seed_everything()
+    groups.protect()
+    fork_by_default()
     output.route_rich_output(in_kernel)
     return int(pkgutil.resolve_name(entry)(link))
 

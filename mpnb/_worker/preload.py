@@ -1,11 +1,17 @@
 """Imported by the fork server, so that no child has to do this work."""
 
-import numpy.random  # noqa: F401
-import threadpoolctl  # noqa: F401
-import torch.distributed
-import torch.nn.parallel  # noqa: F401
+import importlib
 
-import mpnb._wire.arrays
-import mpnb._wire.tensors
-import mpnb._worker.bootstrap
-import mpnb._worker.tasks  # noqa: F401
+for module in (
+    "numpy.random",
+    "threadpoolctl",
+    "torch.nn.parallel",
+    "mpnb._wire.arrays",
+    "mpnb._wire.tensors",
+    "mpnb._worker.bootstrap",
+    "mpnb._worker.process",
+    "mpnb._worker.tasks",
+    "mpnb.launch",
+    "mpnb.processes.context",
+):
+    importlib.import_module(module)

@@ -8,7 +8,7 @@ from typing import Any
 from mpnb._os import record
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, failures, parcels, restore
-from mpnb._wire.encoder import Encoder, Travel, unpack
+from mpnb._wire.encoder import Encoder, Packed, Travel, unpack
 from mpnb._worker import bootstrap, output, profile
 from mpnb._worker.batch import Batch, Order
 from mpnb._worker.parent import Parent
@@ -17,10 +17,10 @@ Pending = tuple[bytes, Sequence[Handle]]
 
 
 def serve(link: Parent) -> int:
-    return _Loop(link).run()
+    return Loop(link).run()
 
 
-class _Loop:
+class Loop:
     def __init__(self, link: Parent) -> None:
         self.link = link
         self.encoder = Encoder(Travel.RETURNED)
@@ -89,7 +89,7 @@ class _Loop:
         position[record.POSITION] = order.first
         position[record.BATCH] = order.id
         batch = Batch(self.link, order, self.encoder)
-        call, star = self._prepare(order)
+        call, star = self.prepare(order)
         position[record.POSITION] = order.first - 1
         with self.lock:
             self.batch = batch
@@ -101,7 +101,7 @@ class _Loop:
         batch.finish()
         self.batch = None
 
-    def _prepare(self, order: Order) -> tuple[Callable[..., Any], bool]:
+    def prepare(self, order: Order) -> tuple[Callable[..., Any], bool]:
         """What to call on each item, and whether to unpack the item into its arguments."""
         try:
             self._apply_environment()
@@ -143,9 +143,12 @@ class _Loop:
             if extra and extra != self.extra[0]:
                 assert order.extras
                 self.extra = extra, restore.Restored(order.extras[extra])
-            return unpack((data, table))
+            return self.unpack_item((data, table))
         except BaseException as error:
             raise diagnose.unloadable("the task's argument", error)  # noqa: B904
+
+    def unpack_item(self, packed: Packed) -> Any:
+        return unpack(packed)
 
     def _take_control(self) -> None:
         with contextlib.suppress(EOFError, OSError):

@@ -1,0 +1,179 @@
+"""The magics themselves. Their docstrings are their `?` help."""
+
+# IPython's decorators have no annotations.
+# mypy: allow-untyped-decorators
+
+import ast
+import keyword
+import re
+from argparse import ArgumentTypeError
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
+from IPython.display import display
+
+import mpnb  # Its names load on first use, which keeps `%load_ext` quick.
+from mpnb.magics.cells import Cell, compile_cell, evaluate
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+NO_POOL = "The default pool is not running. `%mpnb pool` starts it."
+
+
+def _count(word: str) -> int:
+    if not word.isdecimal() or int(word) < 1:
+        raise ArgumentTypeError(f"expected a whole number of at least 1, not {word!r}")
+    return int(word)
+
+
+def _variable(word: str) -> str:
+    if not word.isidentifier() or keyword.iskeyword(word):
+        raise ArgumentTypeError(f"{word!r} is not a variable name")
+    return word
+
+
+_out = argument(
+    "--out", type=_variable, metavar="NAME", help="Assign the results to NAME, and show nothing."
+)
+
+
+@magics_class
+class MpnbMagics(Magics):
+    shell: InteractiveShell
+
+    @magic_arguments()
+    @argument(
+        "command",
+        choices=["pool", "status", "memory", "timeline", "restart", "stop"],
+        metavar="COMMAND",
+        help="pool, status, memory, timeline, restart or stop.",
+    )
+    @argument("n", type=_count, nargs="?", metavar="N", help="For `pool`: how many workers.")
+    @line_magic
+    def mpnb(self, line: str) -> "Figure | None":
+        """Look at or control the default pool, which `%%pmap` and `mpnb.map` use.
+
+        %mpnb pool [N]   Start it, or resize it to N workers.
+        %mpnb status     Show its jobs and workers.
+        %mpnb memory     Show this notebook's shared tensors.
+        %mpnb timeline   Plot what each worker did, and when.
+        %mpnb restart    Replace its workers with fresh ones.
+        %mpnb stop       Stop it. The next use starts it again.
+        """
+        from mpnb.default import running_default_pool, stop_default_pool
+        from mpnb.widgets import static, text
+
+        options = parse_argstring(self.mpnb, line)
+        if options.n is not None and options.command != "pool":
+            raise UsageError(f"`%mpnb {options.command}` takes no number.")
+        pool = running_default_pool()
+        if options.command == "pool":
+            pool = mpnb.default_pool(options.n)
+            count = options.n or len(pool.status().workers)
+            print(f"The default pool has {text.plural(count, 'worker')}.")
+        elif options.command == "memory":
+            display(
+                static.memory_bundle(mpnb.shared_memory(), pool.status() if pool else None),
+                raw=True,
+            )
+        elif options.command == "stop":
+            stop_default_pool()
+            print("The default pool is stopped.")
+        elif pool is None:
+            print(NO_POOL)
+        elif options.command == "status":
+            display(static.status_bundle(pool.status()), raw=True)
+        elif options.command == "restart":
+            pool.restart()
+            print("The default pool has fresh workers.")
+        else:
+            return pool.timeline()
+        return None
+
+    @no_var_expand
+    @magic_arguments(name="%pmap TARGET in ITERABLE")
+    @_out
+    @argument("--background", action="store_true", help="Return an AsyncResult at once.")
+    @cell_magic
+    def pmap(self, line: str, body: str) -> Any:
+        """Run the cell once per item on the default pool, and list each run's last expression.
+
+        The cell sees the notebook's variables. What it assigns stays in that one run.
+
+            %%pmap width, lr in grid --out scores
+            net = train(width, lr)
+            accuracy(net)
+        """
+        __tracebackhide__ = True
+        loop, rest = _split_loop(line)
+        options = parse_argstring(self.pmap, rest)
+        prelude = f"{ast.unparse(loop.target)} = _item"
+        cell = compile_cell(self.shell, f"%%pmap {line}", body, parameter="_item", prelude=prelude)
+        items = evaluate(self.shell, loop.iter)
+        if options.background:
+            return self._deliver(mpnb.default_pool().map_async(cell.function, items), options.out)
+        return self._deliver(mpnb.default_pool().map(cell.function, items), options.out, cell)
+
+    @magic_arguments(name="%spawn")
+    @argument("-n", type=_count, required=True, metavar="N", help="How many ranks.")
+    @argument("--backend", choices=["gloo", "nccl"], help="Set up a process group first.")
+    @_out
+    @cell_magic
+    def spawn(self, line: str, body: str) -> Any:
+        """Run the cell in N new processes, and list each one's last expression.
+
+        The cell sees `rank`, `world_size` and the notebook's variables.
+
+            %%spawn -n 2 --backend gloo
+            total = torch.tensor(rank + 1)
+            torch.distributed.all_reduce(total)
+            total
+        """
+        __tracebackhide__ = True
+        options = parse_argstring(self.spawn, line)
+        prelude = f"world_size = {options.n}"
+        cell = compile_cell(self.shell, f"%%spawn {line}", body, parameter="rank", prelude=prelude)
+        results = mpnb.spawn(cell.function, nprocs=options.n, backend=options.backend)
+        return self._deliver(results, options.out, cell)
+
+    @magic_arguments(name="%workers")
+    @_out
+    @cell_magic
+    def workers(self, line: str, body: str) -> Any:
+        """Run the cell once in each worker of the default pool, and list its last expressions.
+
+        What the cell defines stays in those workers, for later tasks to use.
+
+            %%workers
+            model = load_model().to(mpnb.worker().device)
+        """
+        __tracebackhide__ = True
+        options = parse_argstring(self.workers, line)
+        cell = compile_cell(self.shell, f"%%workers {line}", body, keep_names=True)
+        return self._deliver(mpnb.default_pool().broadcast(cell.function), options.out, cell)
+
+    def _deliver(self, results: object, name: str | None, cell: Cell | None = None) -> object:
+        if name is not None:
+            self.shell.user_ns[name] = results
+            return None
+        return results if cell is None or cell.has_result else None
+
+
+def _split_loop(line: str) -> tuple[ast.For, str]:
+    """Part `x in xs --out ys` into the loop and the options.
+
+    Python would read `xs --background` as arithmetic, so the shortest valid loop wins.
+    """
+    for end in [*(option.start() for option in re.finditer(r"\s--[a-z]", line)), len(line)]:
+        try:
+            source = f"for {line[:end]}: pass"
+            loop = ast.parse(source).body[0]
+        except SyntaxError:
+            continue
+        assert isinstance(loop, ast.For)
+        return loop, line[end:]
+    raise UsageError(f"Expected `%%pmap x in xs [--out NAME] [--background]`, not `%%pmap {line}`.")

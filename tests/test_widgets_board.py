@@ -144,7 +144,7 @@ def test_a_costly_view_is_drawn_less_often(monkeypatch):
         monotonic = thread_time = lambda self: self.now
 
     monkeypatch.setattr(polling, "time", clock := Clock())
-    pacer = Pacer()
+    pacer = Pacer(share=0.01)
     for _ in range(3):
         with pacer.refreshing():
             clock.now += 0.01

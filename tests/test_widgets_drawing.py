@@ -7,6 +7,7 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
+from matplotlib import font_manager
 
 from mpnb.status import (
     Curve,
@@ -23,6 +24,12 @@ from mpnb.widgets.markup import style_sheet
 from mpnb.widgets.scene import KEPT_SOURCES, Recorder, Usage, scene_of
 
 HOSTILE = '<img src=x onerror="alert(1)"> & $\\frac{$'
+
+
+@pytest.fixture(scope="module", autouse=True)
+def closed_fonts(no_leaks):
+    yield
+    font_manager._get_font.cache_clear()  # Their open files would count as leaks.
 
 
 def job(id=0, **changes):
@@ -62,7 +69,7 @@ def words(html):
         (text.duration, 59.7, "1 min 00 s"),
         (text.duration, 7500, "2 h 05 min"),
         (text.rate, 12_500, "12.5k/s"),
-        (text.rate, 0.1, "10 s each"),
+        (text.rate, 0.1, "6/min"),
         (text.number, 999.7, "1k"),
         (text.number, -0.031416, "-0.0314"),
         (text.number, math.nan, "nan"),
@@ -84,6 +91,13 @@ def test_progress_has_counts_rate_and_time_left():
 def test_an_unknown_length_promises_no_time_left():
     shown = words(panels.overview(scene_of(status(job(total=None)))))
     assert "20 done" in shown
+    assert "left" not in shown
+
+
+def test_ranks_run_side_by_side_so_they_have_no_rate():
+    shown = words(panels.overview(scene_of(status(job(kind="spawn", total=4, done=2)))))
+    assert "2 ranks" in shown
+    assert "2 / 4 · 2 running" in shown
     assert "left" not in shown
 
 
@@ -195,6 +209,12 @@ def test_calls_that_were_never_seen_are_owned_up_to():
     recorder.record("pool", status(finished(50), finished(51)))
     assert recorder.scene().state == "done"
     assert "lower bounds" in words(panels.overview(recorder.scene()))
+
+
+def test_a_pause_between_calls_does_not_count_in_the_time_left():
+    again = job(1, started=3600.0, done=0)
+    (row,) = scene_of(status(finished(0), again, time=3600.0)).progress
+    assert row.pace == ["100/s", "1.0 s left"]
 
 
 def test_other_cells_jobs_are_left_out():

@@ -48,10 +48,11 @@ class Board:
         self._known: dict[weakref.ref[Source], None] = {}
         # A source is held until its work is seen to end. Otherwise a pool that is used in one
         # expression would be gone before its last snapshot.
-        self._busy: list[Source] = []
+        self._held: dict[weakref.ref[Source], Source] = {}
         self._busy_since: float | None = None
         self._forced = False
         self._changed = False
+        self._ending = False
         self._broken = False
 
     def submit(self, source: Source, force: bool) -> None:
@@ -71,6 +72,7 @@ class Board:
     def seal(self, moment: float) -> None:
         """Leave the jobs that start after `moment` to the next board."""
         self._recorder.until = moment
+        self._ending = True
 
     def poll(self) -> bool:
         with self._lock:
@@ -78,19 +80,22 @@ class Board:
                 return not self._broken and self._context.run(self._refresh)
             except Exception:
                 self._broken = True
-                self._busy.clear()
+                self._held.clear()
                 self._arrivals.clear()
                 raise
 
     def _refresh(self) -> bool:
+        newcomers, ending = self._take_arrivals(), self._ending
         if self._pacer.due:
             with self._pacer.refreshing():
                 self._take_snapshots()
                 self._show()
-        elif self._arrivals or self._sealed:
+        elif newcomers or ending:
             self._take_snapshots()
-            if self._sealed and not self._busy:
+            if ending and not self._held:
                 self._show()
+        if ending:
+            self._ending = False
         # A job that was submitted as its cell ended may be listed only a moment later.
         return not (self.resting and self._quiet)
 
@@ -102,12 +107,18 @@ class Board:
     def _sealed(self) -> bool:
         return self._recorder.until <= time.monotonic()
 
-    def _take_snapshots(self) -> None:
-        arrived = []
+    def _take_arrivals(self) -> bool:
+        """Tell whether any of them is new to this board."""
+        known = len(self._known)
         while self._arrivals:
-            arrived.append(self._arrivals.popleft())
-            self._announced.discard(id(arrived[-1]))
-            self._known[weakref.ref(arrived[-1])] = None
+            source = self._arrivals.popleft()
+            self._announced.discard(id(source))
+            key = weakref.ref(source)
+            self._known[key], self._held[key] = None, source
+            self._changed = True
+        return len(self._known) > known
+
+    def _take_snapshots(self) -> None:
         busy = {}
         for key in self._known:
             source = key()
@@ -115,9 +126,9 @@ class Board:
                 busy[key] = source
         for key in self._recorder.retire(key for key in self._known if key not in busy):
             del self._known[key]
-        self._changed |= bool(arrived or busy)
-        self._busy = list(busy.values())
+        self._held = busy
         if busy:
+            self._changed = True
             self.last_active = time.monotonic()
             self._busy_since = self._busy_since or self.last_active
 
@@ -128,9 +139,9 @@ class Board:
         if not self._changed:
             self._busy_since = None
 
-        over = (self._sealed or self._quiet) and not self._busy
+        over = (self._sealed or self._quiet) and not self._held
         if self._screen and not over:
-            self._screen.draw(self._recorder.scene(), self._busy)
+            self._screen.draw(self._recorder.scene(), list(self._held.values()))
         elif self._screen and (self._changed or not self.resting):
             self._screen.finish(self._recorder.scene())
         self._changed = False

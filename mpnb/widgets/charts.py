@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from mpnb.status import Span
 from mpnb.widgets import text
-from mpnb.widgets.markup import Html, join, tag
+from mpnb.widgets.markup import Html, tag
 
 WIDTH, HEIGHT = 1000, 200  # Of the drawing's own coordinates.
 COLOURS = 8  # The style sheet's mp-c0 to mp-c7, each with a dash pattern of its own.
 MAX_POINTS = 2400  # In one chart.
 MAX_BARS = 2400  # In one timeline, roughly.
+# An untrusted notebook loses the SVG and the style sheet, and would show only stray labels.
+_ONLY_WITH_STYLES = "display:none"
 
 Point = tuple[float, float]
 
@@ -30,16 +32,19 @@ def line_chart(
     format_x: Callable[[float], str] = text.duration,
     format_y: Callable[[float], str] = text.number,
     area: bool = False,
+    top: float = -math.inf,
 ) -> Html:
     """Lines on shared axes, with a legend for two to eight of them. NaN leaves a gap.
 
-    With `area`, the lines are filled and the vertical axis starts at zero.
+    With `area`, the lines are filled and the vertical axis starts at zero. That axis reaches
+    at least `top`.
     """
     limit = max(MAX_POINTS // max(len(series), 8), 16)
     series = [each._replace(points=_thin(each.points, limit)) for each in series]
     xs = [x for each in series for x, _ in each.points] or [0.0]
     ys = [y for each in series for _, y in each.points if math.isfinite(y)] or [0.0]
-    left, right, low, high = min(xs), max(xs), 0.0 if area else min(ys), max(ys)
+    left, right, low, high = min(xs), max(xs), 0.0 if area else min(ys), max(*ys, top)
+    left = _from_zero_if_near(left, right)
 
     def place(point: Point) -> str:
         across, up = _fraction(point[0], left, right), _fraction(point[1], low, high)
@@ -56,7 +61,7 @@ def line_chart(
         shapes.append(tag(f"path.line.c{colour % COLOURS}", d=line))
     return tag(
         "div.chart",
-        tag("div.caption", tag("b", title), " ", tag("span.muted", note), _legend(series)),
+        tag("div.caption", tag("b", title), " ", tag("span.muted", note), _series_legend(series)),
         _frame(
             tag("div.y-axis", tag("span", format_y(high)), " ", tag("span", format_y(low))),
             _drawing(title, HEIGHT, shapes),
@@ -67,8 +72,8 @@ def line_chart(
 
 def lanes(workers: Sequence[int], spans: Sequence[Span], origin: float) -> Html:
     """A timeline with a lane per worker and a bar per batch. Times count from `origin`."""
-    left = max(min(span.start for span in spans), origin)
-    right = max(span.end for span in spans)
+    right = max(span.end for span in spans) - origin
+    left = _from_zero_if_near(max(min(span.start for span in spans) - origin, 0), right)
     pitch = 20 if len(workers) <= 8 else max(160 // len(workers), 4)
     gap = 4 if pitch > 8 else 1
     finest = max(3, WIDTH * len(workers) // MAX_BARS)
@@ -77,8 +82,8 @@ def lanes(workers: Sequence[int], spans: Sequence[Span], origin: float) -> Html:
     bars: dict[tuple[str, int], list[list[float]]] = {}
     for span in spans:
         if span.worker in rows:
-            start = _fraction(span.start, left, right) * WIDTH
-            end = _fraction(span.end, left, right) * WIDTH
+            start = _fraction(span.start - origin, left, right) * WIDTH
+            end = _fraction(span.end - origin, left, right) * WIDTH
             outcome = "failed" if span.outcome == "died" else span.outcome
             lane = bars.setdefault((outcome, rows[span.worker]), [])
             # Bars too thin to tell apart become one.
@@ -111,10 +116,18 @@ def lanes(workers: Sequence[int], spans: Sequence[Span], origin: float) -> Html:
             "Timeline",
             height,
             [tag(f"path.span-{outcome}", d=path) for outcome, path in paths.items() if path],
-            style=f"height:{height}px",
+            style=f"height:{height}px;stroke-width:{int(pitch > 8)}",
         ),
-        [text.duration(left + (right - left) * step / 4 - origin) for step in range(5)],
+        [text.duration(left + (right - left) * step / 4) for step in range(5)],
     )
+
+
+def legend(keys: Iterable[Html]) -> Html:
+    return tag("span.legend", *keys, style=_ONLY_WITH_STYLES)
+
+
+def _from_zero_if_near(low: float, high: float) -> float:
+    return 0 if 0 < low < high / 10 else low
 
 
 def _box(x: float, y: float, width: float, height: float) -> str:
@@ -123,7 +136,7 @@ def _box(x: float, y: float, width: float, height: float) -> str:
 
 def _frame(y_axis: Html, drawing: Html, x_labels: Iterable[str]) -> Html:
     x_axis = tag("div.x-axis", *(tag("span", f"{label} ") for label in x_labels))
-    return tag("div.axes", y_axis, drawing, x_axis)
+    return tag("div.axes", y_axis, drawing, x_axis, style=_ONLY_WITH_STYLES)
 
 
 def _drawing(label: str, height: int, shapes: Iterable[Html], **attributes: str) -> Html:
@@ -139,14 +152,14 @@ def _drawing(label: str, height: int, shapes: Iterable[Html], **attributes: str)
     )
 
 
-def _legend(series: Sequence[Series]) -> Html:
+def _series_legend(series: Sequence[Series]) -> Html:
     if not 1 < len(series) <= COLOURS:
         return Html()
     keys = (
         tag("span", tag("svg.key", tag(f"path.line.c{colour % COLOURS}", d="M1 4h20")), label, " ")
         for label, _, colour in series
     )
-    return tag("span.legend", join(keys))
+    return legend(keys)
 
 
 def _fraction(value: float, low: float, high: float) -> float:

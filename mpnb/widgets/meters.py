@@ -9,12 +9,12 @@ import psutil
 
 from mpnb.memory import shared_memory
 from mpnb.status import SharedMemory
-from mpnb.widgets.scene import Scene, Usage
+from mpnb.widgets.polling import Pacer
+from mpnb.widgets.scene import Scene, Usage, is_alive
 
 CPU_INTERVAL = 0.5
-SHARED_INTERVAL = 0.5
-OWN_MEMORY_INTERVAL = 2.0
 OWN_MEMORY_BUDGET = 0.004  # Seconds a reading. Each process takes a walk over its page tables.
+FIRST_READING_BUDGET = 0.04
 HISTORY_POINTS = 400
 
 
@@ -49,13 +49,22 @@ class Meters:
         self._gauges: dict[int, _Gauge] = {}
         self._memory: SharedMemory | None = None
         self._history: list[tuple[float, float]] = []
+        self._shared_pacer = Pacer(0.5, share=0.0025)
+        self._own_pacer = Pacer(0.5, share=0.0025)
 
     def measure(self, scene: Scene, *, final: bool = False) -> Scene:
-        """A `final` scene is kept, so its memory is fresh and it has no CPU figures."""
+        """A `final` scene is kept, so its shared memory is fresh and it has no CPU figures."""
         now = time.monotonic()
-        self._read_processes(scene, now, OWN_MEMORY_BUDGET * (10 if final else 1))
-        if final or not self._history or now - self._history[-1][0] >= SHARED_INTERVAL:
-            self._read_shared_memory(now)
+        alive = self._read_cpu(scene, now)
+        unread = [gauge for gauge in alive if gauge.memory_read == -math.inf]
+        if unread:
+            _read_own_memory(unread, FIRST_READING_BUDGET)
+        elif self._own_pacer.due:
+            with self._own_pacer.refreshing():
+                _read_own_memory(alive, OWN_MEMORY_BUDGET)
+        if final or self._shared_pacer.due:
+            with self._shared_pacer.refreshing():
+                self._read_shared_memory(now)
         return replace(
             scene,
             usage={
@@ -66,24 +75,19 @@ class Meters:
             memory_history=tuple(self._history),
         )
 
-    def _read_processes(self, scene: Scene, now: float, budget: float) -> None:
+    def _read_cpu(self, scene: Scene, now: float) -> list[_Gauge]:
+        """Return the gauges of the processes that are alive on this machine."""
         local = {each.pid: each for each in scene.workers if each.pid and each.host is None}
         self._gauges = {pid: gauge for pid, gauge in self._gauges.items() if pid in local}
         alive = []
         for pid, worker in local.items():
-            if worker.state not in ("exited", "dead"):
+            if is_alive(worker):
                 with suppress(psutil.Error):  # It may have gone since the snapshot.
                     if pid not in self._gauges:
                         self._gauges[pid] = _Gauge(pid)
                     self._gauges[pid].read_cpu(now)
                     alive.append(self._gauges[pid])
-
-        deadline = time.monotonic() + budget
-        for gauge in sorted(alive, key=lambda gauge: gauge.memory_read):
-            if now - gauge.memory_read < OWN_MEMORY_INTERVAL or time.monotonic() > deadline:
-                break
-            with suppress(psutil.Error):
-                gauge.read_memory(now)
+        return alive
 
     def _read_shared_memory(self, now: float) -> None:
         self._memory = shared_memory(thorough=False)
@@ -92,3 +96,13 @@ class Meters:
             first, *middle, last = self._history
             pairs = (middle[start : start + 2] for start in range(0, len(middle), 2))
             self._history = [first, *(max(pair, key=lambda p: p[1]) for pair in pairs), last]
+
+
+def _read_own_memory(gauges: list[_Gauge], budget: float) -> None:
+    """Read as many as the budget allows, the stalest first."""
+    deadline = time.thread_time() + budget
+    for gauge in sorted(gauges, key=lambda gauge: gauge.memory_read):
+        with suppress(psutil.Error):
+            gauge.read_memory(time.monotonic())
+        if time.thread_time() > deadline:
+            break

@@ -1,8 +1,8 @@
 """Live views in a notebook, made of stock widgets."""
 
-import time
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import ipywidgets
@@ -18,7 +18,6 @@ from mpnb.widgets.polling import INTERVAL, Pacer, poller
 from mpnb.widgets.scene import Scene, scene_of
 from mpnb.widgets.static import summary_bundle
 
-DETAILS_INTERVAL = 0.5
 IDLE_INTERVAL = 1.0
 
 
@@ -28,7 +27,7 @@ class LiveView(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(self) -> None:
         self._overview = ipywidgets.HTML()
         self._details = [ipywidgets.HTML().add_class("mp-detail") for _ in panels.DETAILS]
-        self._details_drawn = 0.0
+        self._details_pacer = Pacer(0.5, share=0.005)
         self._controls = Controls()
         # The toggle is never redrawn, so it stays as the user left it.
         toggle = ipywidgets.HTML(style_sheet() + panels.toggle())
@@ -36,13 +35,13 @@ class LiveView(ipywidgets.VBox):  # type: ignore[misc]
         super().__init__([self._overview, footer, *self._details])
         self.add_class("mp-card")
 
-    def draw(self, scene: Scene, sources: Sequence[Source]) -> None:
+    def draw(self, scene: Scene, sources: Sequence[Source], *, final: bool = False) -> None:
         self._overview.value = panels.overview(scene)
         self._controls.update(scene, sources)
-        if time.monotonic() - self._details_drawn >= DETAILS_INTERVAL:
-            self._details_drawn = time.monotonic()
-            for widget, panel in zip(self._details, panels.DETAILS, strict=True):
-                widget.value = panel(scene)
+        if self._details_pacer.due or final:
+            with self._details_pacer.refreshing():
+                for widget, panel in zip(self._details, panels.DETAILS, strict=True):
+                    widget.value = panel(scene)
 
     def bundle(self, scene: Scene) -> dict[str, Any]:
         return {**self._repr_mimebundle_(), "text/plain": describe(scene)}
@@ -94,16 +93,16 @@ class Dashboard(LiveView):
             return False
         if not self._pacer.due:
             return True
-        with self._pacer.refreshing(INTERVAL if self._scene.state == "running" else IDLE_INTERVAL):
+        self._pacer.interval = INTERVAL if self._scene.state == "running" else IDLE_INTERVAL
+        with self._pacer.refreshing():
             source = self._source()
             if source is not None:
                 self._scene = self._meters.measure(scene_of(source.status()))
-                alive = any(each.state not in ("exited", "dead") for each in self._scene.workers)
-                if alive or self._scene.state == "running":
+                if self._scene.standing or self._scene.state == "running":
                     self.draw(self._scene, [source])
                     return True
-        self._details_drawn = 0.0
-        self.draw(self._scene, [])
+        self._scene = replace(self._scene, standing=False)
+        self.draw(self._scene, [], final=True)
         self._output.update(summary_bundle(self._scene), raw=True)
         return False
 

@@ -8,7 +8,7 @@ from mpnb.errors import describe_exit
 from mpnb.status import SharedBlock, Track, WorkerStatus
 from mpnb.widgets import charts, plain, text
 from mpnb.widgets.markup import Html, card, join, tag
-from mpnb.widgets.scene import Progress, Scene, Usage
+from mpnb.widgets.scene import Progress, Scene, Usage, is_alive
 
 MAX_JOBS = 6
 MAX_ERRORS = 3
@@ -68,12 +68,12 @@ def workers(scene: Scene) -> Html:
         return Column(heading, [cell(worker) for worker in everyone], style)
 
     def usage(worker: WorkerStatus) -> Usage:
-        local = worker.pid is not None and worker.host is None
-        return scene.usage.get(worker.pid or 0, Usage(None, None)) if local else Usage(None, None)
+        measured = worker.host is None and worker.state != "dead"
+        return (measured and scene.usage.get(worker.pid or 0)) or Usage(None, None)
 
     def cpu(worker: WorkerStatus) -> str:
         share = usage(worker).cpu
-        return "" if share is None or worker.state in ("exited", "dead") else f"{share:.0%}"
+        return "" if share is None or not is_alive(worker) else f"{share:.0%}"
 
     return _section(
         "Processes",
@@ -107,7 +107,7 @@ def timeline(scene: Scene) -> Html:
     lanes = sorted({each.index for each in scene.workers} | {span.worker for span in scene.spans})
     return _section(
         "Timeline",
-        join([tag("span.muted", "one bar per batch "), tag("span.legend", *keys)]),
+        join([tag("span.muted", "one bar per batch "), charts.legend(keys)]),
         charts.lanes(lanes, scene.spans, scene.started),
     )
 
@@ -121,12 +121,14 @@ def memory(scene: Scene) -> Html:
 
     history = [(max(time - scene.started, 0), total) for time, total in scene.memory_history]
     chart = Html()
-    if len(history) > 1 and any(total for _, total in history):
-        chart = charts.line_chart("", [charts.Series("", history)], format_y=text.size, area=True)
+    peak = max((total for _, total in history), default=0)
+    if len(history) > 1 and peak:
+        series, top = [charts.Series("", history)], 2 ** int(peak).bit_length()
+        chart = charts.line_chart("", series, format_y=text.size, area=True, top=top)
     return _section(
         "Shared memory",
         join([tag("span.muted", _dotted(plain.memory_totals(now))), gauge]),
-        tag("div.memory", chart, _blocks(now.blocks, scene.workers)),
+        tag("div.memory", chart, _blocks(now.blocks, scene)),
     )
 
 
@@ -134,7 +136,7 @@ DETAILS = (workers, timeline, memory)
 
 
 def _header(scene: Scene) -> Html:
-    facts = [text.plural(len(scene.workers), "worker")]
+    facts = [text.plural(len(scene.workers), scene.noun)]
     if scene.memory and scene.memory.total_bytes:
         facts.append(tag("span.shared", f"{text.size(scene.memory.total_bytes)} shared"))
     if scene.progress:
@@ -143,7 +145,7 @@ def _header(scene: Scene) -> Html:
         "div.header",
         tag("b.title", text.clip(scene.title, 80)),
         " ",
-        tag("span.badge", _state(scene.state if scene.progress else "idle")),
+        tag("span.badge", _state(scene.state)),
         " ",
         tag("span.facts.muted", _dotted(facts)),
     )
@@ -162,12 +164,10 @@ def _jobs(scene: Scene) -> Html:
 
 def _job(row: Progress) -> Html:
     facts: list[str] = [tag("b.count", row.count)]
-    if row.running:
-        facts.append(f"{row.running:,} running")
+    if row.unfinished:
+        facts.append(row.unfinished)
     if row.failed:
         facts.append(tag("b.bad", f"{row.failed:,} failed"))
-    if row.state == "cancelled":
-        facts.append("cancelled")
     total = row.total
     if total is None and row.state != "running":
         total = row.done + row.failed
@@ -240,20 +240,26 @@ def _errors(scene: Scene) -> Html:
         if _trouble(worker) and (worker.index in recent or worker.state == "dead")
     ]
     lines = [
-        tag("div.error", tag("b", f"✕ Worker {worker.index} "), _hover(_trouble(worker)))
+        tag(
+            "div.error",
+            tag("b", f"✕ {scene.noun.title()} {worker.index} "),
+            _hover(_trouble(worker)),
+        )
         for worker in troubled[:MAX_ERRORS]
     ]
     if more := len(troubled) - len(lines):
-        lines.append(tag("div.note", f"Errors in {text.plural(more, 'more worker')}."))
+        lines.append(tag("div.note", f"Errors in {text.plural(more, f'more {scene.noun}')}."))
     return join(lines)
 
 
 def _curves(scene: Scene) -> Html:
+    started = scene.started
     by_name: dict[str, list[charts.Series]] = {}
     latest: dict[str, tuple[float, float]] = {}
     for worker in scene.workers:
         for curve in worker.curves:
-            series = charts.Series(str(worker.index), curve.points, worker.index)
+            points = [(time - started, value) for time, value in curve.points]
+            series = charts.Series(str(worker.index), points, worker.index)
             by_name.setdefault(curve.name, []).append(series)
             latest[curve.name] = max(curve.points[-1], latest.get(curve.name, curve.points[-1]))
     drawn = [
@@ -261,7 +267,6 @@ def _curves(scene: Scene) -> Html:
             text.clip(name, 40),
             series,
             note=f"latest {text.number(latest[name][1])}",
-            format_x=lambda time: text.duration(time - scene.started),
         )
         for name, series in list(by_name.items())[:MAX_CURVES]
     ]
@@ -270,20 +275,21 @@ def _curves(scene: Scene) -> Html:
     return tag("div.columns", *drawn)
 
 
-def _blocks(blocks: Sequence[SharedBlock], everyone: Sequence[WorkerStatus]) -> Html:
+def _blocks(blocks: Sequence[SharedBlock], scene: Scene) -> Html:
     if not blocks:
         return Html()
     largest = sorted(blocks, key=lambda block: -block.nbytes)
     listed, rest = largest[:MAX_BLOCKS], largest[MAX_BLOCKS:]
-    indices = {each.pid: each.index for each in everyone if each.pid and each.host is None}
+    indices = {each.pid: each.index for each in scene.workers if each.pid and each.host is None}
 
     def holders(block: SharedBlock) -> str:
         names = ["here"] if os.getpid() in block.holders else []
         known = sorted(indices[pid] for pid in block.holders if pid in indices)
         if len(known) > 4:
-            names.append(text.plural(len(known), "worker"))
+            names.append(text.plural(len(known), scene.noun))
         elif known:
-            names.append(f"worker{'s' * (len(known) > 1)} {', '.join(map(str, known))}")
+            noun = text.plural(len(known), scene.noun).partition(" ")[2]
+            names.append(f"{noun} {', '.join(map(str, known))}")
         if others := len(set(block.holders) - indices.keys() - {os.getpid()}):
             names.append(text.plural(others, "other"))
         return " + ".join(names)

@@ -8,7 +8,7 @@ BAR_WIDTH = 20
 
 
 def describe(scene: Scene) -> str:
-    lines = [f"{scene.title}: {scene.state if scene.progress else 'idle'}"]
+    lines = [f"{scene.title}: {scene.state}"]
     return "\n".join(lines + [progress_line(row, scene.missed_calls) for row in scene.progress])
 
 
@@ -20,8 +20,8 @@ def progress_line(row: Progress, lower_bound: bool = False) -> str:
     facts = [f"at least {row.count}" if lower_bound else row.count]
     if row.failed:
         facts.append(f"{row.failed:,} failed")
-    if row.state == "cancelled":
-        facts.append("cancelled")
+    if row.unfinished:
+        facts.append(row.unfinished)
     return f"{head} {', '.join(facts + row.pace)}"
 
 

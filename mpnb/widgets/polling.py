@@ -9,8 +9,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 INTERVAL = 0.2
-LONGEST_INTERVAL = 2.0
-CPU_SHARE = 0.01  # Of one core.
+MAX_SLOWDOWN = 20
 
 log = logging.getLogger("mpnb")
 
@@ -21,24 +20,26 @@ class Polled(Protocol):
 
 
 class Pacer:
-    """Spaces out a view's refreshes: one that costs more to draw is drawn less often."""
+    """Spaces out a chore to keep it within a share of one core. The shares add up to 1.6%."""
 
-    def __init__(self) -> None:
+    def __init__(self, interval: float = INTERVAL, share: float = 0.006) -> None:
+        self.interval = interval
+        self._share = share
         self._next = 0.0
-        # Their median counts, so that the imports of a first draw don't hold up the second.
-        self._costs = deque([0.0] * 3, maxlen=3)
+        # The least counts: the others may include imports, or chores with pacers of their own.
+        self._costs = deque([0.0], maxlen=3)
 
     @property
     def due(self) -> bool:
         return time.monotonic() >= self._next
 
     @contextmanager
-    def refreshing(self, at_least: float = INTERVAL) -> Iterator[None]:
+    def refreshing(self) -> Iterator[None]:
         began = time.thread_time()
         yield
         self._costs.append(time.thread_time() - began)
-        pause = min(max(at_least, sorted(self._costs)[1] / CPU_SHARE), LONGEST_INTERVAL)
-        self._next = time.monotonic() + pause
+        pause = max(self.interval, min(self._costs) / self._share)
+        self._next = time.monotonic() + min(pause, self.interval * MAX_SLOWDOWN)
 
 
 class Poller:

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Self, TypeVar
+from typing import Literal, NamedTuple, Self, TypeVar
 
 from mpnb.status import Curve, JobState, JobStatus, SharedMemory, Span, Status, WorkerStatus
 from mpnb.widgets import text
 
 KEPT_SOURCES = 64  # Beyond these, only the totals of finished sources are kept.
 _SEVERITY: tuple[JobState, ...] = ("done", "cancelled", "failed", "running")
+_NOUNS = {"spawn": "rank", "process": "process"}
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -28,10 +29,12 @@ class Progress:
     running: int
     started: float
     until: float
+    seconds: float  # Without the pauses between calls.
     blocking: bool
 
     @classmethod
     def of(cls, job: JobStatus, now: float) -> Self:
+        until = now if job.finished is None else job.finished
         return cls(
             job.name,
             job.kind,
@@ -42,11 +45,13 @@ class Progress:
             failed=job.failed,
             running=job.running,
             started=job.started,
-            until=now if job.finished is None else job.finished,
+            until=until,
+            seconds=until - job.started,
             blocking=job.state == "running" and not job.background,
         )
 
     def __add__(self, other: Self) -> Self:
+        started, until = min(self.started, other.started), max(self.until, other.until)
         return replace(
             self,
             state=worst([self.state, other.state]),
@@ -55,8 +60,9 @@ class Progress:
             done=self.done + other.done,
             failed=self.failed + other.failed,
             running=self.running + other.running,
-            started=min(self.started, other.started),
-            until=max(self.until, other.until),
+            started=started,
+            until=until,
+            seconds=min(self.seconds + other.seconds, until - started),
             blocking=self.blocking or other.blocking,
         )
 
@@ -69,13 +75,22 @@ class Progress:
         return f"{self.done:,} done" if self.total is None else f"{self.done:,} / {self.total:,}"
 
     @property
+    def unfinished(self) -> str:
+        """What became of the items that are neither done nor failed."""
+        if self.state == "running":
+            return f"{self.running:,} running" if self.running else ""
+        left = (self.total or 0) - self.done - self.failed
+        return f"{left:,} cancelled" if left > 0 else "cancelled" * (self.state == "cancelled")
+
+    @property
     def pace(self) -> list[str]:
         """The rate, and then the time left or the time taken."""
-        ended, seconds = self.done + self.failed, self.until - self.started
-        facts = [text.rate(ended / seconds)] if ended > 1 and seconds > 0 else []
+        ended, seconds = self.done + self.failed, self.seconds
+        queued = self.kind not in _NOUNS  # Ranks and processes all run at once.
+        facts = [text.rate(ended / seconds)] if queued and ended > 1 and seconds > 0 else []
         if self.state != "running":
             facts.append(text.duration(seconds))
-        elif ended and self.total is not None and self.total > ended:
+        elif queued and self.done and self.total is not None and self.total > ended:
             facts.append(f"{text.duration(math.ceil((self.total - ended) * seconds / ended))} left")
         return facts
 
@@ -93,14 +108,22 @@ class Scene:
     progress: tuple[Progress, ...]
     workers: tuple[WorkerStatus, ...]
     spans: tuple[Span, ...]
+    standing: bool = False  # It is of a source that can take more work, not of one cell's work.
     missed_calls: bool = False  # Some calls came and went between two snapshots.
     usage: Mapping[int, Usage] = field(default_factory=dict)  # By process id.
     memory: SharedMemory | None = None
     memory_history: tuple[tuple[float, float], ...] = ()
 
     @property
-    def state(self) -> JobState:
-        return worst(row.state for row in self.progress)
+    def state(self) -> JobState | Literal["idle"]:
+        state = worst(row.state for row in self.progress)
+        return "idle" if state != "running" and (self.standing or not self.progress) else state
+
+    @property
+    def noun(self) -> str:
+        """What to call one of its processes."""
+        nouns = {_NOUNS.get(row.kind, "worker") for row in self.progress} or {"worker"}
+        return nouns.pop() if len(nouns) == 1 else "process"
 
     @property
     def started(self) -> float:
@@ -108,7 +131,12 @@ class Scene:
 
     @property
     def seconds(self) -> float:
-        return max((row.until for row in self.progress), default=0) - self.started
+        until = max((row.until for row in self.progress), default=0)
+        return min(sum(row.seconds for row in self.progress), until - self.started)
+
+
+def is_alive(worker: WorkerStatus) -> bool:
+    return worker.state not in ("exited", "dead")
 
 
 def worst(states: Iterable[JobState]) -> JobState:
@@ -174,7 +202,7 @@ class Recorder:
             tuple(sorted(rows.values(), key=lambda row: row.started)),
             tuple(workers),
             tuple(spans),
-            self._missed_calls,
+            missed_calls=self._missed_calls,
         )
 
     def _on_stage(self) -> list[Status]:
@@ -204,7 +232,7 @@ def scene_of(status: Status) -> Scene:
     """All that one snapshot holds."""
     recorder = Recorder()
     recorder.record(None, status)
-    return recorder.scene()
+    return replace(recorder.scene(), standing=any(map(is_alive, status.workers)))
 
 
 def _add(rows: dict[tuple[str, str], Progress], jobs: Iterable[JobStatus], now: float) -> None:

@@ -1,5 +1,6 @@
 """The progress line in a terminal."""
 
+import atexit
 import os
 import sys
 import threading
@@ -26,6 +27,8 @@ class TerminalScreen:
         self._guarded: list[TextIO] = []
         self._drawn = False
         self._mid_line = False
+        self._exiting = False
+        atexit.register(self._exit)
 
     def draw(self, scene: Scene, busy: Sequence[Source]) -> None:
         running = [row for row in scene.progress if row.state == "running"]
@@ -39,7 +42,7 @@ class TerminalScreen:
         columns = os.get_terminal_size(self._stream.fileno()).columns or 80
         with self._lock:
             self._guard_streams()
-            if not self._mid_line:
+            if not self._mid_line and not self._exiting:
                 self._put(ERASE + line[: columns - 1])
                 self._drawn = True
 
@@ -51,6 +54,19 @@ class TerminalScreen:
             self._drawn = False
             while self._guarded:
                 vars(self._guarded.pop()).pop("write", None)
+        atexit.unregister(self._exit)
+
+    def _exit(self) -> None:
+        """Leave no line of unfinished work for the shell's prompt to land on."""
+        if os.getpid() == self._pid:
+            with self._lock:
+                self._exiting = True
+                self._erase()
+
+    def _erase(self) -> None:
+        if self._drawn:
+            self._drawn = False
+            self._put(ERASE)
 
     def _put(self, output: str) -> None:
         self._write(output)
@@ -69,9 +85,7 @@ class TerminalScreen:
             if os.getpid() != self._pid or not output:  # A forked child may inherit a held lock.
                 return write(output)
             with self._lock:
-                if self._drawn:
-                    self._drawn = False
-                    self._put(ERASE)
+                self._erase()
                 self._mid_line = not output.endswith("\n")
                 return write(output)
 

@@ -28,10 +28,11 @@ def duration(seconds: float) -> str:
 
 
 def rate(per_second: float) -> str:
-    """12500 -> "12.5k/s", 0.1 -> "10 s each"."""
-    if 0 < per_second < 1:
-        return f"{duration(1 / per_second)} each"
-    return f"{number(per_second)}/s"
+    """12500 -> "12.5k/s", 0.1 -> "6/min"."""
+    for unit, seconds in (("s", 1), ("min", 60)):
+        if per_second * seconds >= 1 or not per_second:
+            return f"{number(per_second * seconds)}/{unit}"
+    return f"{number(per_second * 3600)}/h"
 
 
 def number(value: float) -> str:
@@ -46,7 +47,8 @@ def number(value: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{'' if count == 1 else ending}"
 
 
 def clip(text: str, width: int) -> str:

@@ -4,15 +4,16 @@ import os
 import shutil
 
 import pytest
-from jupyter_lab import Lab, serve
 from playwright.sync_api import sync_playwright
+
+from tests.browser.jupyter_lab import Lab, serve
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 # Not for the whole session: while Playwright is open, this thread has a running event loop.
 @pytest.fixture(scope="module")
-def chromium():
+def chromium(no_leaks):
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         give_up = pytest.fail if os.environ.get("MPNB_REQUIRE_BROWSER") == "1" else pytest.skip

@@ -1,12 +1,10 @@
 """A real JupyterLab on loopback, and its notebooks in a real browser."""
 
 import json
-import os
 import secrets
 import socket
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +12,8 @@ from pathlib import Path
 
 import nbformat
 from playwright.sync_api import Browser, Locator, Page, expect
+
+from tests.support import user_environment, wait_until
 
 PATIENCE = 60  # Seconds. Only a failing test waits this long.
 SETTINGS = {
@@ -51,9 +51,8 @@ def serve(home: Path) -> Iterator[Server]:
         "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
         "IPYTHONDIR": "ipython",
     }
-    environment = {**os.environ, **{name: str(home / folder) for name, folder in folders.items()}}
-    environment["JUPYTER_TOKEN"] = server.token
-    environment.pop("PYTHONUNBUFFERED", None)  # It would hide lost output.
+    paths = {name: str(home / folder) for name, folder in folders.items()}
+    environment = user_environment(JUPYTER_TOKEN=server.token, **paths)
     command = [
         *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
         *("--ip=127.0.0.1", f"--port={port}", "--ServerApp.port_retries=0"),
@@ -66,10 +65,8 @@ def serve(home: Path) -> Iterator[Server]:
     with log.open("w") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
     try:
-        deadline = time.monotonic() + PATIENCE
-        while not _is_listening(port):
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.05)
+        wait_until(lambda: _is_listening(port) or process.poll() is not None, PATIENCE)
+        assert process.poll() is None, log.read_text()
         yield server
     finally:
         process.terminate()

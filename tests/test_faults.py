@@ -273,7 +273,7 @@ def test_a_task_that_forks_and_returns_twice_gives_one_result(make_pool):
 
 def test_memory_that_is_not_there_is_refused_by_name(pool):
     huge = np.lib.stride_tricks.as_strided(np.zeros(1, np.uint8), (1 << 42,), (1,))
-    with pytest.raises(MemoryError, match="4,398,046,511,104 bytes .* available"):
+    with pytest.raises(MemoryError, match=r"4,398,046,511,104 bytes .* available"):
         pool.apply(len, (huge,))
     assert_works(pool)
 

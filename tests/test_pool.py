@@ -59,7 +59,7 @@ def test_many_items_of_mixed_kinds_keep_their_order(make_pool):
     assert list(pool.imap(lambda x: x, items)) == items
     results = [pool.apply_async(lambda x: x, (x,)) for x in items[:20]]
     results += [pool.apply_async(repr, (x,)) for x in items[:3000]]
-    assert [each.get() for each in results] == items[:20] + [*map(repr, items[:3000])]
+    assert [each.get() for each in results] == [*items[:20], *map(repr, items[:3000])]
 
 
 def test_batching_never_shows(make_pool):
@@ -271,10 +271,12 @@ def test_imap_reads_a_bounded_way_ahead_of_a_slow_reader(make_pool, size, limit)
     for _ in range(10):
         assert len(next(results)) == size
 
+    call = results._call
+
     def stalled():
         job = pool.status().jobs[-1]
         assert job.done < limit
-        return not job.running and not results._call.outstanding
+        return not job.running and not call.outstanding
 
     wait_until(stalled)
     del results

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import psutil
 from distributed.comm.core import Comm
 
-import mpnb
 from mpnb._engine import driver
 from mpnb._engine.cluster.files import Mirror, Name, Whereabouts
 from mpnb._engine.cluster.line import Line, pieces
@@ -31,8 +30,8 @@ RECORD_FIELDS = record.BATCH, record.POSITION, record.EXIT, record.GPU_BYTES
 _REPORT_SECONDS = 0.05
 
 
-def install(dask_worker: Any) -> tuple[str, str, str | None]:
-    """Answer lines on the worker's own port. Returns mpnb's version, its id and its interface."""
+def install(dask_worker: Any) -> tuple[str, str | None]:
+    """Answer lines on the worker's own port. Returns its id and its network interface."""
 
     async def serve(comm: Comm) -> None:
         for _ in range(GREETINGS):
@@ -47,7 +46,7 @@ def install(dask_worker: Any) -> tuple[str, str, str | None]:
 
     dask_worker.handlers[OPERATION] = serve
     interface = os.environ.get("GLOO_SOCKET_IFNAME") or _interface_of(dask_worker.ip)
-    return mpnb.__version__, dask_worker.id, interface
+    return dask_worker.id, interface
 
 
 def _interface_of(host: str) -> str | None:

@@ -19,6 +19,7 @@ from mpnb._os.handles import Block
 from mpnb._wire import environment
 from mpnb._wire.capture import GLOBAL, ROOT, Capture, Key, Unit
 from mpnb._wire.encoder import Encoder, Packed, Travel
+from mpnb._wire.primitives import Shared
 from mpnb.errors import SerializationError
 
 _SPILL_FROM = 1 << 12
@@ -98,7 +99,7 @@ class _Refusing(Encoder):
             )
         reduced = super().reducer_override(obj)
         # Descriptors for values come later, so one that is here now is for something shared.
-        if self.handles or isinstance(obj, BaseProxy | AuthenticationString):
+        if self.handles or isinstance(obj, Shared | BaseProxy | AuthenticationString):
             if _is_tensor(obj) or hasattr(obj, "__array_interface__"):
                 self._refuse(
                     f"a {type(obj).__name__} in shared memory",

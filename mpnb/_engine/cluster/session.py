@@ -7,6 +7,7 @@ import asyncio
 import collections
 import concurrent.futures
 import contextlib
+import pkgutil
 import platform
 import threading
 import time
@@ -159,18 +160,19 @@ class Session:
     # Connecting.
 
     async def _greet(self, address: str, slots: int) -> Peer:
-        # A function of the standard library, since no code of ours would load in another Python.
+        # Functions of the standard library, since our own may not load there.
         python = await self._run_on(address, platform.python_version)
         if python.split(".")[:2] != platform.python_version().split(".")[:2]:
             raise _mismatch(address, "Python", python, platform.python_version())
         try:
-            version, identity, interface = await self._run_on(address, agent.install)
+            version = await self._run_on(address, pkgutil.resolve_name, "mpnb:__version__")
         except ImportError as error:
             raise Unsuitable(
                 f"the Dask worker at {address} needs `mpnb[cluster]` installed: {error}"
             ) from None
         if version != mpnb.__version__:
             raise _mismatch(address, "mpnb", version, mpnb.__version__)
+        identity, interface = await self._run_on(address, agent.install)
         comm, round_trip = await self._connect(address, identity)
         host = get_address_host(address)
 

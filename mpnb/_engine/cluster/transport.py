@@ -2,19 +2,20 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from distributed import Client
 
 from mpnb import _checks
 from mpnb._engine.cluster import agent, cargo
-from mpnb._engine.cluster.link import Peer, RemoteLink
+from mpnb._engine.cluster.link import Peer, Place, RemoteLink
 from mpnb._engine.cluster.session import Session
 from mpnb._engine.link import Link, Listener
 from mpnb._engine.transport import Transport
 from mpnb._wire.capture import Capture
 from mpnb._wire.encoder import Encoder
+from mpnb._worker.groups import LOOPBACK
 from mpnb._worker.profile import Profile
 
 _MAX_PER_SLOT = 16
@@ -73,22 +74,10 @@ class ClusterTransport(Transport):
         shares = _share_out(self._session.living_peers(), nprocs)
         self._ranks = [peer for peer, count in shares.items() for _ in range(count)]
         places = [peer.place for peer in self._ranks]
-        hosts = [list(group) for _, group in itertools.groupby(places, lambda place: place.host)]
-        master = places[0].host if len(hosts) > 1 else "127.0.0.1"
-        port = self._session.run_on(places[0].address, agent.free_port, master)
-        variables = []
-        for node, neighbours in enumerate(hosts):
-            for local_rank, place in enumerate(neighbours):
-                own = {
-                    "LOCAL_RANK": local_rank,
-                    "LOCAL_WORLD_SIZE": len(neighbours),
-                    "GROUP_RANK": node,
-                    "MASTER_ADDR": master,
-                    "MASTER_PORT": port,
-                    "GLOO_SOCKET_IFNAME": place.interface if len(hosts) > 1 else None,
-                }
-                variables.append({name: str(it) for name, it in own.items() if it is not None})
-        return variables
+        first = places[0]
+        master = first.host if first.host != places[-1].host else LOOPBACK
+        port = self._session.run_on(first.address, agent.free_port, master)
+        return list(rank_variables(places, master, port))
 
     def threads_each(self, children: int) -> int:
         shares = _share_out(self._session.peers.values(), children)
@@ -121,6 +110,24 @@ class ClusterTransport(Transport):
             return on_its_gpu, (len(devices) + 1) / peer.place.slots
 
         return min(peers, key=crowding)
+
+
+def rank_variables(places: list[Place], master: str, port: int) -> Iterator[dict[str, str]]:
+    """As torchrun sets them. The ranks of one host must be next to each other."""
+    hosts = [list(group) for _, group in itertools.groupby(places, lambda place: place.host)]
+    for node, neighbours in enumerate(hosts):
+        for local_rank, place in enumerate(neighbours):
+            variables = {
+                "LOCAL_RANK": str(local_rank),
+                "LOCAL_WORLD_SIZE": str(len(neighbours)),
+                "GROUP_RANK": str(node),
+                "MASTER_ADDR": master,
+                "MASTER_PORT": str(port),
+            }
+            if len(hosts) > 1 and place.interface:
+                # gloo would use the address of the host's name, which is often a loopback one.
+                variables["GLOO_SOCKET_IFNAME"] = place.interface
+            yield variables
 
 
 def _share_out(peers: Iterable[Peer], count: int) -> dict[Peer, int]:

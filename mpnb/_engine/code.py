@@ -51,7 +51,7 @@ class CodeCache:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self._recent: dict[object, Code] = {}
-        self._lasting: dict[str, None] = {}  # Globals that workers' lasting state may use.
+        self._lasting: frozenset[str] = frozenset()  # Globals that workers' lasting state may use.
         self._assigned: set[str] = set()  # Globals that workers set up for themselves.
         self._heavy: dict[str, object] = {}  # Versions of the large globals sent to workers.
 
@@ -65,7 +65,10 @@ class CodeCache:
             return code
         if not callable(function):
             raise TypeError(f"the function must be callable, but it is a {type(function).__name__}")
+        self._assigned.update(_assigned_by(function))
         captured = self._capture(function, f"the function is `{name_of(function)}`", self._lasting)
+        if captured.assigned:
+            self.note_lasting(captured)
         if len(self._recent) >= _MAX_KEPT:
             self._recent.clear()
         code = self._recent[key] = Code(function, captured, around)
@@ -93,12 +96,9 @@ class CodeCache:
     def note_lasting(self, captured: Capture) -> None:
         """Objects made by this code stay in the workers, so its helpers must stay fresh there."""
         self._assigned |= captured.assigned
-        self._lasting = self._lasting | {
-            str(name): None
-            for (kind, space, name), unit in captured.units.items()
-            if (kind, space) == (GLOBAL, MAIN) and not unit.mutable
-        }
-        self._recent.clear()
+        if not captured.lasting <= self._lasting:
+            self._lasting |= captured.lasting
+            self._recent.clear()
 
     def tidy(self) -> list[str]:
         """Let go of unused captures. Returns the large globals that workers should drop."""

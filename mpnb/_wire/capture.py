@@ -6,27 +6,21 @@ whatever else it has assigned stays. Units that share a mutable object, such as 
 optimizer, are pickled together so that they still share it.
 """
 
-import collections
 import dataclasses
-import enum
-import hashlib
 import itertools
-import logging
 import operator
-import pathlib
 import pickle
-import re
 import sys
 import threading
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from mpnb._os import segments
 from mpnb._os.handles import Handle
-from mpnb._wire import definitions, diagnose
+from mpnb._wire import definitions, diagnose, units
 from mpnb._wire.definitions import EMPTY, MAIN
-from mpnb._wire.encoder import ATOMS, Encoder, Travel
+from mpnb._wire.units import Check as Check
+from mpnb._wire.units import Unit as Unit
 from mpnb.errors import SerializationError
 
 # (GLOBAL, namespace token, name), (ATTRIBUTE, definition token, name or FIXED), or ROOT.
@@ -34,105 +28,8 @@ Key = tuple[str, int, str | int]
 GLOBAL, ATTRIBUTE, FIXED = "global", "attribute", ""
 ROOT: Key = ("root", 0, "")
 
-Check = Callable[[], bool]
-
-_SPILL_FROM = 1 << 16
-_IMMUTABLE = (
-    *definitions.KINDS,
-    types.ModuleType,
-    enum.Enum,
-    range,
-    pathlib.PurePath,
-    re.Pattern,
-    logging.Logger,
-    property,
-    staticmethod,
-    classmethod,
-    types.GenericAlias,
-)
-_IMMUTABLE_PACKAGES = {"typing", "dataclasses"}
-_IMMUTABLE_NAMES = {"dtype", "device", "ufunc", "Size", "_tuplegetter", "_ArrayFunctionDispatcher"}
-_MUTABLE = (list, dict, set, bytearray, collections.deque)
-
-
-def is_immutable(value: Any) -> bool:
-    """Whether a value can change only by being replaced. Definitions have units of their own."""
-    kind = type(value)
-    if kind in ATOMS or isinstance(value, _IMMUTABLE):
-        return True
-    if kind is tuple or kind is frozenset:
-        return set(map(type, value)) <= ATOMS or all(map(is_immutable, value))
-    if kind is types.BuiltinFunctionType:
-        return value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)
-    package = str(kind.__module__).partition(".")[0]
-    return package in _IMMUTABLE_PACKAGES or (
-        package != "__main__" and kind.__name__ in _IMMUTABLE_NAMES
-    )
-
-
-def unchanged(mapping: Mapping[Any, Any]) -> Check:
-    """A check that a mapping still holds the very same objects."""
-    values = list(mapping.values())
-    size = len(values)
-    return lambda: len(mapping) == size and all(map(operator.is_, list(mapping.values()), values))
-
-
-class Unit:
-    """One value, packed. It holds everything that the packed form refers to."""
-
-    def __init__(self, value: Any, options: Mapping[str, bool], fixed: bool = False) -> None:
-        self.value = value
-        self.mutable = not (fixed or is_immutable(value))
-        self.options = options
-        encoder = Encoder(Travel.STARTED, **options)
-        self.packed = encoder.pack(value)
-        self.handles = encoder.handles
-        self.snapshots = encoder.snapshots
-        self.definitions = encoder.definitions
-        self.version: object = None
-        self._wire: Any = None
-        self._parts: dict[int, Any] | None = None
-
-    def matches(self, value: Any) -> bool:
-        if not self.mutable:
-            return value is self.value
-        try:
-            return Encoder(Travel.STARTED, **self.options).pack(value) == self.packed
-        except Exception:
-            return False
-
-    @property
-    def is_heavy(self) -> bool:
-        return bool(self.handles) or len(self.packed[0]) >= _SPILL_FROM
-
-    def digest(self) -> bytes:
-        return hashlib.blake2b(pickle.dumps(self.packed), digest_size=16).digest()
-
-    def wire(self) -> Any:
-        """The packed form; or, if that is large, the name of a block that holds it."""
-        if self._wire is None:
-            self._wire = self.packed
-            data = pickle.dumps(self.packed, 5)
-            if len(data) >= _SPILL_FROM:
-                block = segments.store_bytes(data)
-                self.handles[block.handle.key] = block.handle
-                self._wire = block.name
-        return self._wire
-
-    def mutable_parts(self) -> Collection[int]:
-        if self._parts is None:
-            reached = Encoder(Travel.STARTED, **self.options).visit(self.value)
-            self._parts = {id(part): part for part in reached if _can_be_aliased(part)}
-        return self._parts
-
-
-def _can_be_aliased(part: Any) -> bool:
-    if type(part) in ATOMS or type(part) is tuple:
-        return False
-    if isinstance(part, _MUTABLE) or type(part) is object:
-        return True
-    is_dtype = any(base.__name__ == "dtype" for base in type(part).__mro__)
-    return not (is_dtype or is_immutable(part))
+_LOADS = {"load", "loads", "load_from_checkpoint"}
+_PICKLERS = {"torch", "pickle", "joblib", "cloudpickle", "dill"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -146,6 +43,7 @@ class Capture:
     checks: list[Check]
     assigned: frozenset[str]  # Globals that the code assigns.
     pinned: list[Unit]
+    lasting: frozenset[str]  # Globals that objects made by the code may go on to read.
 
     @property
     def root(self) -> Unit:
@@ -187,6 +85,8 @@ class _Walk:
         self.sources: dict[str, list[str]] = {}
         self.imports: dict[str, None] = {}
         self.assigned: set[str] = set()
+        self.bundles: list[list[Key]] = []  # Units that are only right together.
+        self.unpickles = False
         self.todo: list[tuple[int, Any]] = []
 
     def add(self, key: Key, unit: Unit) -> None:
@@ -214,7 +114,7 @@ class _Walk:
         attributes = definitions.attributes(obj)
         fixed = {}
         for name, value in attributes.items():
-            if _is_fixed(obj, name, value):
+            if units.is_fixed(obj, name, value):
                 fixed[name] = value
                 continue
             if isinstance(name, int):
@@ -226,12 +126,13 @@ class _Walk:
             self.add(edges[-1], unit)
             self.checks.append(lambda unit=unit: unit.matches(unit.value))  # type: ignore[misc]
         self.add(edges[0], self._pack((fixed, list(attributes)), f"{title} has attributes", True))
-        self.checks += _checks_for(obj)
+        self.checks += units.checks_for(obj)
         if isinstance(obj, types.FunctionType):
             self._function(obj, title, edges)
         # Pickle and tools such as `torch.save` look for a definition under its own name.
-        name = getattr(obj, "__qualname__", "")
-        if self.follow_globals and definitions.main_namespace().get(name) is obj:
+        name, *inner = getattr(obj, "__qualname__", "").split(".")
+        outer = definitions.main_namespace().get(name)
+        if self.follow_globals and (outer is obj or (inner and isinstance(outer, type))):
             self.add_global(MAIN, name, title)
 
     def _function(self, function: types.FunctionType, title: str, edges: list[Key]) -> None:
@@ -239,6 +140,10 @@ class _Walk:
         names = definitions.names_in(function.__code__)
         used = [definitions.cell_value(cell) for cell in function.__closure__ or ()]
         space = definitions.space_of(function)
+        if isinstance(space, str):  # A library's wrapper, such as a registry with its cache.
+            self.bundles.append(edges[1:])
+        elif names.every & _LOADS and names.every & _PICKLERS:
+            self.unpickles = True
         if isinstance(space, int) and (space != MAIN or self.follow_globals):
             self.assigned.update(names.stored)
             for name in (*names.read, *names.stored):
@@ -299,9 +204,8 @@ class _Walk:
             unit.version = unit.version or unit.digest()
         versions = {key: unit.version for key, unit in self.units.items()}
         for token, obj in self.definitions.items():
-            if isinstance(
-                obj, definitions.CachedFunction
-            ):  # Its cache must not outlive its inputs.
+            # A cache must not outlive its inputs.
+            if isinstance(obj, definitions.CachedFunction):
                 versions[ATTRIBUTE, token, FIXED] = [versions.get(k) for k in self._reach(token)]
         pinned = list(self.skeletons.values())
         groups = []
@@ -324,12 +228,26 @@ class _Walk:
             self.checks,
             frozenset(self.assigned),
             pinned,
+            frozenset(self._lasting()),
         )
 
-    def _reach(self, token: int) -> list[Key]:
-        """Every unit that a definition depends on."""
+    def _lasting(self) -> set[str]:
+        """What classes and nested functions read, and all that costs nothing to keep fresh."""
+        tokens = [token for token, obj in self.definitions.items() if isinstance(obj, type)]
+        keys = {key for key, unit in self.units.items() if not unit.mutable}
+        for obj in self.definitions.values():
+            if isinstance(obj, types.FunctionType):
+                for name in definitions.names_in(obj.__code__).read_within:
+                    if unit := self.units.get((GLOBAL, MAIN, name)):
+                        keys.add((GLOBAL, MAIN, name))
+                        tokens += unit.definitions
+        keys.update(self._reach(*tokens))
+        return {str(key[2]) for key in keys if key[:2] == (GLOBAL, MAIN)}
+
+    def _reach(self, *tokens: int) -> list[Key]:
+        """Every unit that these definitions depend on."""
         keys: dict[Key, None] = {}
-        todo, done = [token], set()
+        todo, done = list(tokens), set()
         while todo:
             if (token := todo.pop()) in done or token not in self.edges:
                 continue
@@ -345,48 +263,31 @@ class _Walk:
         groups = {key: [key] for key in self.units}
         mutable = [key for key, unit in self.units.items() if unit.mutable]
         owners: dict[int, Key] = {}
-        for key in mutable if len(mutable) > 1 else ():
-            parts = self.units[key].mutable_parts()
-            for other in {owners[part] for part in owners.keys() & parts}:
+
+        def join(key: Key, others: Iterable[Key]) -> None:
+            for other in others:
                 if groups[other] is not groups[key]:
                     merged = groups[other] + groups[key]
                     groups.update(dict.fromkeys(merged, merged))
+
+        for bundle in filter(None, self.bundles):
+            join(bundle[0], bundle)
+        for key in mutable if len(mutable) > 1 else ():
+            parts = self.units[key].mutable_parts()
+            join(key, {owners[part] for part in owners.keys() & parts})
             owners.update(dict.fromkeys(parts, key))
         return {id(group): group for group in groups.values()}.values()
 
 
+def _cell_classes() -> list[str]:
+    """A file that a task unpickles may name any of these."""
+    everything = definitions.main_namespace().copy().items()
+    classes = [(name, value) for name, value in everything if issubclass(type(value), type)]
+    return [name for name, cls in classes if (cls.__module__, cls.__name__) == ("__main__", name)]
+
+
 def _is_ipython(name: str) -> bool:
     return name in ("In", "Out", "exit", "quit", "open")
-
-
-def _is_fixed(obj: Any, name: str | int, value: Any) -> bool:
-    """Whether an attribute is part of the definition itself, and not data that it holds."""
-    if isinstance(name, str) and name not in ("__defaults__", "__kwdefaults__"):
-        internal = name.startswith("_") and name.endswith("_")
-        if internal or name == "_abc_impl" or isinstance(obj, enum.EnumType):
-            return True
-    return is_immutable(value)
-
-
-def _checks_for(obj: Any) -> list[Check]:
-    if not isinstance(obj, types.FunctionType):
-        return [unchanged(vars(obj))]
-    code, defaults, keywords = obj.__code__, obj.__defaults__, obj.__kwdefaults__
-    attributes, size = vars(obj), len(vars(obj))
-    checks: list[Check] = [
-        lambda: (
-            obj.__code__ is code
-            and obj.__defaults__ is defaults
-            and obj.__kwdefaults__ is keywords
-            and len(attributes) == size
-        )
-    ]
-    if attributes:
-        checks.append(unchanged(attributes))
-    if cells := obj.__closure__:
-        values = list(map(definitions.cell_value, cells))
-        checks.append(lambda: all(map(operator.is_, map(definitions.cell_value, cells), values)))
-    return checks
 
 
 def capture(
@@ -408,7 +309,7 @@ def capture(
         walk.add(ROOT, walk._pack(root, subject))
         walk.run()
         walk.optional = bool
-        for name in also:
+        for name in (*also, *(_cell_classes() if walk.unpickles else ())):
             walk.add_global(MAIN, name, "the initializer", optional=True)
         walk.run()
         return walk.finish()

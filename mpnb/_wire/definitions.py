@@ -6,6 +6,7 @@ receiver that lacks a definition builds its *skeleton*, and then assigns its *at
 """
 
 import builtins
+import contextlib
 import dis
 import enum
 import functools
@@ -21,7 +22,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from mpnb._wire import private
+from mpnb._wire import classes, private
 from mpnb.errors import SerializationError
 
 F = TypeVar("F")
@@ -33,7 +34,6 @@ MAIN = 0  # The token of the notebook's namespace, which is `__main__` in every 
 _SPACE_KEY = "__mpnb_namespace__"
 _GLOBAL_OPS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _STORE_OPS = {"STORE_GLOBAL", "DELETE_GLOBAL"}
-_CLASS_CACHES = ("__slotnames__", "__annotations_cache__")
 
 
 class _Empty(enum.Enum):
@@ -58,6 +58,7 @@ class CodeNames:
     read: tuple[str, ...]
     stored: tuple[str, ...]
     every: frozenset[str]
+    read_within: frozenset[str]  # By the nested code alone.
 
 
 class _Building(threading.local):
@@ -133,6 +134,7 @@ def names_in(code: types.CodeType) -> CodeNames:
             tuple(dict.fromkeys([*read, *(name for each in inner for name in each.read)])),
             tuple(dict.fromkeys([*stored, *(name for each in inner for name in each.stored)])),
             frozenset(code.co_names).union(*(each.every for each in inner)),
+            frozenset().union(*(each.read for each in inner)),
         )
     return names
 
@@ -173,7 +175,7 @@ def namespace(space: int | str, name: str | None = None) -> dict[str, Any]:
 
 def skeleton(obj: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
     if isinstance(obj, type):
-        return private.class_skeleton(obj)
+        return classes.skeleton(obj)
     if isinstance(obj, CachedFunction):
         return _make_cached, (obj.__wrapped__, obj.cache_parameters())
     cells = tuple(_cell_token(obj, index) for index in range(len(obj.__closure__ or ())))
@@ -234,9 +236,10 @@ def add_source(filename: str, lines: list[str]) -> None:
 
 def attributes(obj: Any) -> dict[str | int, Any]:
     if isinstance(obj, type):
-        return _class_attributes(obj)
+        return dict(classes.attributes(obj).items())
     if isinstance(obj, CachedFunction):
-        return {}
+        own = vars(obj).items()
+        return {k: v for k, v in own if not k.startswith("__") and k != "cache_parameters"}
     found: dict[str | int, Any] = dict(enumerate(map(cell_value, obj.__closure__ or ())))
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         found[name] = getattr(obj, name)
@@ -251,16 +254,6 @@ def attributes(obj: Any) -> dict[str | int, Any]:
     return found
 
 
-def _class_attributes(cls: type) -> dict[str | int, Any]:
-    found: dict[Any, Any] = private.class_attributes(cls)
-    for cache in _CLASS_CACHES:
-        found.pop(cache, None)
-    found["__qualname__"] = cls.__qualname__
-    if issubclass(cls, enum.Enum):
-        found["__members__"] = {member.name: dict(vars(member)) for member in cls}
-    return found
-
-
 def cell_value(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
@@ -272,10 +265,12 @@ def assign(obj: Any, name: str | int, value: Any) -> None:
     if isinstance(name, int):
         if value is not EMPTY:
             obj.__closure__[name].cell_contents = value
-    elif not isinstance(obj, type):
-        setattr(obj, name, marshal.loads(value) if name == "__code__" else value)
-    elif name == "__members__" and issubclass(obj, enum.Enum):
-        for member, state in value.items():
-            vars(obj[member]).update(state)
+    elif isinstance(obj, type):
+        classes.assign(obj, name, value)
     else:
-        private.set_class_state(obj, ({name: value}, {}))
+        setattr(obj, name, marshal.loads(value) if name == "__code__" else value)
+
+
+def remove(obj: Any, name: str) -> None:
+    with contextlib.suppress(AttributeError):
+        (classes.remove if isinstance(obj, type) else delattr)(obj, name)

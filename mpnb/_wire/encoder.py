@@ -2,17 +2,17 @@
 
 import enum
 import functools
-import io
 import operator
 import pickle
 import types
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
 
 from mpnb._os.handles import Handle
-from mpnb._wire import definitions, oddities, regions
+from mpnb._wire import classes, definitions, oddities, regions
 
 # Immutable values that any pickler handles. They travel in batches, with no work for each.
 ATOMS = frozenset({int, float, str, bytes, bool, type(None), complex})
@@ -105,9 +105,11 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             reducer = _reducers[kind]
         except KeyError:
-            reducer = _reducer_for(kind)
-            if not definitions.is_definition(kind):  # Those come and go as cells are run again.
-                _reducers[kind] = reducer
+            if kind in _cell_reducers:
+                reducer = _cell_reducers[kind]
+            else:
+                table = _cell_reducers if definitions.is_definition(kind) else _reducers
+                reducer = table[kind] = _reducer_for(kind)
         except TypeError:  # A metaclass can make a class unhashable.
             reducer = None
         return reducer(self, obj) if reducer else NotImplemented
@@ -131,6 +133,7 @@ def register(kind: type, reducer: Reducer) -> None:
     """Have `reducer(encoder, obj)` reduce instances of a class and of its subclasses."""
     _registered[kind] = reducer
     _reducers.clear()
+    _cell_reducers.clear()
 
 
 def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
@@ -144,21 +147,21 @@ def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
 def _reducer_for(kind: type) -> Reducer | None:
     if issubclass(kind, definitions.KINDS):
         return _reduce_definition
+    if issubclass(kind, enum.Enum) and definitions.is_definition(kind):
+        return lambda _, member: classes.reduce_member(member)
     packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
     for package in packages & _PLUGINS.keys():
         __import__(_PLUGINS[package])
     for base in kind.__mro__:
         if base in _registered:
             return _registered[base]
-    plain = oddities.reducer_for(kind) or cloudpickle.Pickler.dispatch_table.get(kind)
-    if plain is None and issubclass(kind, io.TextIOBase):
-        plain = oddities.reduce_stream
+    plain = oddities.reducer_for(kind)
     return (lambda _, obj: plain(obj)) if plain else None
 
 
 # Modules that register reducers, imported when an object from their library is first met.
 _PLUGINS = {
-    "torch": "mpnb._wire.tensors",
+    "torch": "mpnb._wire.models",
     "numpy": "mpnb._wire.arrays",
     "multiprocessing": "mpnb._wire.primitives",
     "_ctypes": "mpnb._wire.primitives",
@@ -167,4 +170,6 @@ _PLUGINS = {
 _REBUILDERS: set[Any] = {definitions.find}
 _registered: dict[type, Reducer] = {}
 _reducers: dict[type, Reducer | None] = {}
+# Classes from cells come and go as the cells are run again.
+_cell_reducers: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDictionary()
 _stays_in_band = functools.partial(operator.is_not, regions.PLACEHOLDER)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpnb._os.handles import Handle
-from mpnb._wire import capture, modules, settings
+from mpnb._wire import capture, modules, overlays, settings
 from mpnb._wire.restore import Restored
 
 _MUTABLE = (list, dict)
@@ -54,8 +54,8 @@ class Environment:
         self._patches = capture.capture_definitions(needed, optional=bool, remember=True)
         self._checks += self._patches.checks
         self.units |= {str(name): unit for (_, _, name), unit in self._patches.units.items()}
-        overlays = {name: each.overlay for name, each in self._modules.items()}
-        self.payload = pickle.dumps((values, overlays, needed and self._patches.payload), 5)
+        by_name = {name: each.overlay for name, each in self._modules.items()}
+        self.payload = pickle.dumps((values, by_name, needed and self._patches.payload), 5)
         self.handles = [handle for unit in units for handle in unit.handles.values()]
         self.handles += self._patches.handles
 
@@ -94,7 +94,7 @@ def current() -> Environment:
 def apply(payload: bytes, handles: Sequence[Handle]) -> None:
     """In a child: write what has changed in the notebook, and leave the child's own changes."""
     global _held
-    values, overlays, patches = pickle.loads(payload)
+    values, by_name, patches = pickle.loads(payload)
     table = settings.PYTHON
     if "dtype" in values:
         importlib.import_module("torch")
@@ -108,9 +108,9 @@ def apply(payload: bytes, handles: Sequence[Handle]) -> None:
             setting.write(value, None)
         _written[name] = value
     importlib.invalidate_caches()
-    modules.expect(overlays)
+    overlays.expect(by_name)
     _held = handles, patches and Restored(patches)  # A module may be imported later.
-    modules.update_loaded()
+    overlays.update_loaded()
 
 
 _with_torch: dict[str, settings.Setting] | None = None

@@ -3,14 +3,20 @@
 import importlib.abc
 import importlib.machinery
 import importlib.util
+import marshal
 import sys
+import threading
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 Hook = Callable[[ModuleType], None]
 
 sources: dict[str, bytes] = {}  # By path: the notebook's files, in a child on another host.
+
+
+class _Running(threading.local):
+    depth = 0
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -22,15 +28,23 @@ class _Loader(importlib.machinery.SourceFileLoader):
             raise OSError  # So that no cached bytecode is read or written.
         return super().path_stats(path)
 
+    def get_code(self, fullname: str) -> CodeType | None:
+        program = _finder.hooks[fullname][2]
+        return marshal.loads(program) if program else super().get_code(fullname)
+
     def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
+        _running.depth += 1
+        try:
+            super().exec_module(module)
+        finally:
+            _running.depth -= 1
         if self.name in _finder.hooks:
             _finder.hooks[self.name][0](module)
 
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
-        self.hooks: dict[str, tuple[Hook, str | None]] = {}
+        self.hooks: dict[str, tuple[Hook, str | None, bytes | None]] = {}
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in self.hooks:
@@ -45,10 +59,21 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 _finder = _Finder()
+_running = _Running()
 
 
-def after_import(name: str, hook: Hook, file: str | None = None) -> None:
-    """Call `hook(module)` after each import or reload of it; from `file`, if that is given."""
+def depth() -> int:
+    """How many of the watched modules this thread is in the middle of importing."""
+    return _running.depth
+
+
+def after_import(
+    name: str, hook: Hook, file: str | None = None, program: bytes | None = None
+) -> None:
+    """Call `hook(module)` after each import or reload of it.
+
+    It is imported from `file`, and by running the marshalled `program`, if those are given.
+    """
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.hooks[name] = hook, file
+    _finder.hooks[name] = hook, file, program

@@ -1,18 +1,12 @@
-"""The user's own modules, as the notebook has them.
-
-A child imports a module from its file, and then lays the notebook's state over it: plain values,
-and the code of functions if the file has been edited since. It reloads a module when the notebook
-has, or when `%autoreload` has patched its functions.
-"""
+"""The user's own modules, as the notebook has them. `overlays` is the child's side of this."""
 
 import argparse
 import contextlib
-import copy
 import dataclasses
 import enum
 import functools
-import importlib
 import importlib.machinery
+import importlib.util
 import itertools
 import marshal
 import operator
@@ -23,15 +17,25 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from mpnb._wire import capture, definitions, diagnose, imports
-from mpnb._wire.capture import Check, Unit
-from mpnb._wire.encoder import ATOMS, unpack
+from mpnb._wire import capture, definitions, units
+from mpnb._wire.encoder import ATOMS, Packed
+from mpnb._wire.units import Check, Unit
 
 Path = tuple[str, ...]  # Attribute names, from the module down.
-# The file, the module's generation, packed values, and code by path.
-Overlay = tuple[str, int, dict[Path, Any], dict[Path, bytes]]
+
+
+class Overlay(NamedTuple):
+    """What a child needs to make its own import of a module equal to the notebook's."""
+
+    file: str
+    generation: int  # It changes when the notebook reloads the module, or `%autoreload` patches it.
+    program: bytes | None  # The module's code, since its file may be edited at any time.
+    codes: dict[Path, bytes]  # Functions that are not as `program` has them.
+    values: dict[Path, Packed]
+    deleted: frozenset[Path]
+
 
 _LIBRARIES = tuple(
     os.path.join(folder, "")
@@ -42,7 +46,10 @@ _LIBRARIES = tuple(
         os.path.dirname(os.path.dirname(__file__)),
     )
 )
-_PLAIN_NAMES = {"Tensor", "ndarray", "device", "dtype", "generic"}
+_PLAIN_NAMES = {"Tensor", "ndarray", "device", "dtype", "generic", "Module"}
+_CALLABLES = (*definitions.KINDS, types.BuiltinFunctionType)
+_PLAIN = (*_CALLABLES, pathlib.PurePath, range, enum.Enum)
+_PYC_HEADER = 16
 _code_of = operator.attrgetter("__code__")
 _generations = itertools.count(1)
 
@@ -68,26 +75,29 @@ def _is_builtin_data(value: Any, depth: int = 0) -> bool:
 
 
 def _is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether a value is data, as opposed to code or a live resource."""
-    if type(value) in ATOMS or isinstance(value, pathlib.PurePath | range | enum.Enum):
+    """Whether a value is data or a function, as opposed to a live resource."""
+    kind = type(value)
+    if kind in ATOMS or issubclass(kind, _PLAIN):
         return True
-    if isinstance(value, type) or depth > 20:
+    if depth > 20:
         return False
-    if isinstance(value, dict):
+    if issubclass(kind, dict):
         parts: Any = [*value, *value.values()]
-    elif isinstance(value, list | tuple | set | frozenset):
+    elif issubclass(kind, list | tuple | set | frozenset):
         parts = value
-    elif _is_record(value):
+    elif any(
+        base.__name__ in _PLAIN_NAMES and base.__module__.partition(".")[0] in ("torch", "numpy")
+        for base in kind.__mro__
+    ):
+        return True
+    elif is_record(value):
         parts = vars(value).values()
     else:
-        return any(
-            base.__name__ in _PLAIN_NAMES and base.__module__ in ("torch", "numpy")
-            for base in type(value).__mro__
-        )
+        return False
     return all(_is_plain(part, depth + 1) for part in parts)
 
 
-def _is_record(value: Any) -> bool:
+def is_record(value: Any) -> bool:
     kind = type(value)
     return hasattr(value, "__dict__") and (
         issubclass(kind, types.SimpleNamespace | argparse.Namespace)
@@ -96,16 +106,16 @@ def _is_record(value: Any) -> bool:
     )
 
 
-def _members(owner: Any, home: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def members(owner: Any, home: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """A module's attributes, and those of the classes that it defines."""
     for name, value in list(vars(owner).items()):
         yield (*path, name), value
         is_class = isinstance(value, type) and not issubclass(value, enum.Enum)
         if is_class and value.__module__ == home and value.__qualname__ == ".".join((*path, name)):
-            yield from _members(value, home, (*path, name))
+            yield from members(value, home, (*path, name))
 
 
-def _function_in(value: Any, file: str) -> types.FunctionType | None:
+def function_in(value: Any, file: str) -> types.FunctionType | None:
     """The function from this file that an attribute is, or wraps."""
     for _ in range(10):
         if type(value) is types.FunctionType and value.__code__.co_filename == file:
@@ -116,6 +126,31 @@ def _function_in(value: Any, file: str) -> types.FunctionType | None:
     return None
 
 
+def _compiled(
+    module: types.ModuleType, live: list[types.CodeType]
+) -> tuple[bytes | None, set[Any]]:
+    """The code that the module was made by, as nearly as it can be found, and all code within it.
+
+    After an edit, only the bytecode cache has it. But that may be older than the import.
+    """
+    candidates = []
+    with contextlib.suppress(Exception):
+        source = pathlib.Path(str(module.__file__)).read_bytes()
+        candidates.append(compile(source, str(module.__file__), "exec", dont_inherit=True))
+    if live and not (candidates and _within(candidates[0]).issuperset(live)):
+        with contextlib.suppress(Exception):
+            cache = pathlib.Path(importlib.util.cache_from_source(str(module.__file__)))
+            cached = marshal.loads(cache.read_bytes()[_PYC_HEADER:])
+            if not candidates or _within(cached).issuperset(live):
+                candidates.insert(0, cached)
+    return (marshal.dumps(candidates[0]), _within(candidates[0])) if candidates else (None, set())
+
+
+def _within(code: types.CodeType) -> set[types.CodeType]:
+    inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
+    return {code}.union(*map(_within, inner))
+
+
 class Watched:
     """One of the user's modules in the notebook, at one moment."""
 
@@ -124,37 +159,56 @@ class Watched:
         self.spec = module.__spec__
         self.file = str(module.__file__)
         self.units: dict[Path, Unit] = {}
-        self.functions: dict[Path, types.FunctionType] = {}
-        self.checks: list[Check] = [capture.unchanged(vars(module))]
-        data = []
-        for path, value in _members(module, module.__name__):
-            if function := _function_in(value, self.file):
-                self.functions[path] = function
-            elif isinstance(value, type) and value.__module__ == module.__name__:
-                self.checks.append(capture.unchanged(vars(value)))
-            elif not path[-1].startswith("_") and (unit := self._unit(value)):
-                self.units[path] = unit
-                if unit.mutable and _is_builtin_data(value):
-                    data.append(value)
-                elif unit.mutable:
-                    self.checks.append(functools.partial(unit.matches, value))
+        self.checks: list[Check] = [units.unchanged(vars(module))]
+        self._data: list[Any] = []
+        found = dict(members(module, module.__name__))
+        self.functions = {
+            path: function
+            for path, value in found.items()
+            if (function := function_in(value, self.file))
+        }
         functions = list(self.functions.values())
         self.codes = codes = list(map(_code_of, functions))
         self.checks.append(lambda: all(map(operator.is_, map(_code_of, functions), codes)))
-        if data:
-            self.checks.append(functools.partial(_still_equal, data, copy.deepcopy(data)))
-        same = earlier and earlier.module is module and not earlier.was_reloaded()
-        self.generation: int = earlier.generation if earlier and same else next(_generations)
-        if earlier and not same:
-            capture.release_mentions(module.__name__)
+        if earlier and earlier.module is module and not earlier.was_reloaded():
+            self.generation: int = earlier.generation
+            self._patched: bool = earlier._patched
+            self._program: tuple[bytes | None, set[Any]] = earlier._program
+            self._deleted: frozenset[Path] = earlier._deleted.union(earlier.units).difference(found)
+        else:
+            self.generation, self._deleted = next(_generations), frozenset()
+            self._patched = earlier is not None and earlier.spec is self.spec
+            # Another loader may have rewritten the code, to go with its own globals.
+            ordinary = type(module.__loader__) is importlib.machinery.SourceFileLoader
+            self._program = _compiled(module, codes) if ordinary else (None, set(codes))
+            if earlier:
+                capture.release_mentions(module.__name__)
+        edited = self._patched or not self._program[1].issuperset(codes)
+        for path, value in found.items():
+            if not path[-1].startswith("__") and path[-1].isidentifier():
+                self._watch(path, value)
+            # A dataclass's `__init__` is in no file.
+            function = self.functions.get(path, value if path[-1] == "__init__" else None)
+            for name in ("__defaults__", "__kwdefaults__") if edited else ():
+                if defaults := getattr(function, name, None):
+                    self._watch((*path, name), defaults)
+        if data := self._data:
+            self.checks.append(functools.partial(_still_same, data, marshal.dumps(data, 2)))
 
-    @staticmethod
-    def _unit(value: Any) -> Unit | None:
-        from_a_cell = isinstance(value, definitions.KINDS) and value.__module__ == "__main__"
+    def _watch(self, path: Path, value: Any) -> None:
+        if issubclass(type(value), _CALLABLES) and value.__module__ != "__main__":
+            if value.__module__ == self.module.__name__ and isinstance(value, type):
+                self.checks.append(units.unchanged(vars(value)))
+            # Under its own name it comes from a `def`, `class` or `import` in the file.
+            if value.__name__ == path[-1] or definitions.is_definition(value):
+                return
         with contextlib.suppress(Exception):
-            if from_a_cell or _is_plain(value):
-                return Unit(value, {})
-        return None
+            if _is_plain(value):
+                unit = self.units[path] = Unit(value, {})
+                if unit.mutable and _is_builtin_data(value):
+                    self._data.append(value)
+                elif unit.mutable:
+                    self.checks.append(functools.partial(unit.matches, value))
 
     def was_reloaded(self) -> bool:
         codes = map(_code_of, self.functions.values())
@@ -165,89 +219,16 @@ class Watched:
 
     @functools.cached_property
     def overlay(self) -> Overlay:
+        program, compiled = self._program
+        pairs = zip(self.functions, self.codes, strict=True)
+        codes = {path: marshal.dumps(code) for path, code in pairs if code not in compiled}
         values = {path: unit.packed for path, unit in self.units.items()}
-        codes = dict(zip(self.functions, map(marshal.dumps, self.codes), strict=True))
-        if type(self.module.__loader__) is not importlib.machinery.SourceFileLoader:
-            codes = {}  # Another loader may have rewritten the code, to go with its own globals.
-        return os.path.abspath(self.file), self.generation, values, codes
+        file = os.path.abspath(self.file)
+        return Overlay(file, self.generation, program, codes, values, self._deleted)
 
 
-def _still_equal(live: list[Any], saved: list[Any]) -> bool:
+def _still_same(data: list[Any], saved: bytes) -> bool:
     try:
-        return live == saved
-    except Exception:  # An array has been put into it.
+        return marshal.dumps(data, 2) == saved  # Unlike `==`, this tells 1 from 1.0.
+    except ValueError:  # An object has been put into it.
         return False
-
-
-# The child's side.
-
-_overlays: dict[str, Overlay] = {}
-_applied: dict[str, Overlay] = {}
-
-
-def expect(overlays: dict[str, Overlay]) -> None:
-    """Take the notebook's overlays, for the modules imported from now on."""
-    _overlays.update(overlays)
-    for name, overlay in overlays.items():
-        imports.after_import(name, _after_import, overlay[0])
-
-
-def update_loaded() -> None:
-    loaded = [name for name in _overlays if name in sys.modules]
-    # In the order of the notebook's reloads, so that `from a import f` finds the new `f`.
-    for name in sorted(loaded, key=lambda name: _overlays[name][1]):
-        reloaded = name in _applied and _applied[name][1] != _overlays[name][1]
-        if reloaded:
-            _patch_code(sys.modules[name], {})  # For whatever still holds the old functions.
-            importlib.reload(sys.modules[name])
-        else:
-            _lay_over(sys.modules[name])
-
-
-def _after_import(module: types.ModuleType) -> None:
-    _applied.pop(module.__name__, None)
-    _lay_over(module)
-
-
-def _patch_code(module: types.ModuleType, patched: dict[Path, bytes]) -> None:
-    file, _, _, codes = _overlays[module.__name__]
-    members = dict(_members(module, module.__name__))
-    for path, code in codes.items() - patched.items():
-        if function := _function_in(members.get(path), file):
-            with contextlib.suppress(ValueError):  # Its closure has changed as well.
-                function.__code__ = marshal.loads(code)
-
-
-def _lay_over(module: types.ModuleType) -> None:
-    """Assign what has changed in the notebook since this was last done."""
-    name = module.__name__
-    overlay = _, _, values, _ = _overlays[name]
-    _, _, old_values, old_codes = _applied.get(name, ("", 0, {}, {}))
-    _applied[name] = overlay
-    _patch_code(module, old_codes)
-    members = dict(_members(module, name))
-    for path, packed in values.items():
-        owner = members.get(path[:-1], module if len(path) == 1 else None)
-        if owner is not None and packed != old_values.get(path):
-            try:
-                _assign(owner, path[-1], unpack(packed))
-            except Exception as error:
-                del _applied[name]
-                raise diagnose.unloadable(f"`{name}.{'.'.join(path)}`", error)  # noqa: B904
-
-
-def _assign(owner: Any, name: str, value: Any) -> None:
-    """Update a container in place, since other modules may have imported it by name."""
-    old = vars(owner).get(name)
-    if type(old) is not type(value) or type(old) in ATOMS:
-        setattr(owner, name, value)
-    elif isinstance(old, list):
-        old[:] = value
-    elif isinstance(old, dict | set):
-        old.clear()
-        old.update(value)
-    elif _is_record(old) and not isinstance(old, (*definitions.KINDS, enum.Enum)):
-        vars(old).clear()
-        vars(old).update(vars(value))
-    else:
-        setattr(owner, name, value)

@@ -4,16 +4,51 @@ import functools
 import io
 import pickle
 import sys
+import types
 import typing
+import weakref
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
+
 
 def reducer_for(kind: type) -> Callable[[Any], Any] | None:
-    return _reduce_exception if issubclass(kind, BaseException) else _REDUCERS.get(kind)
+    if issubclass(kind, BaseException):
+        return _reduce_exception
+    if known := _REDUCERS.get(kind) or cloudpickle.Pickler.dispatch_table.get(kind):
+        return known
+    if issubclass(kind, io.TextIOBase):
+        return _reduce_stream
+    return _reduce_sentinel if _is_featureless(kind) else None
 
 
-def reduce_stream(stream: Any) -> Any:
+def _is_featureless(kind: type) -> bool:
+    methods = "__new__", "__init__", "__eq__", "__reduce__", "__reduce_ex__", "__getstate__"
+    return all(getattr(kind, name) is getattr(object, name) for name in methods)
+
+
+def _reduce_sentinel(obj: object) -> Any:
+    """A module's marker, such as `dataclasses.MISSING`, means something only by its identity."""
+    if object.__getstate__(obj) is None:
+        module, name = _sentinels(len(sys.modules)).get(id(obj), (None, ""))
+        if module and vars(module).get(name) is obj:
+            return getattr, (module, name)
+    return NotImplemented
+
+
+@functools.lru_cache(1)
+def _sentinels(module_count: int) -> dict[int, tuple[types.ModuleType, str]]:
+    found: dict[int, tuple[types.ModuleType, str]] = {}
+    for home, module in sys.modules.copy().items():
+        if type(module) is types.ModuleType and module.__name__ != "__main__":
+            for name, value in vars(module).copy().items():
+                if type(value) is object or type(value).__module__ == home:
+                    found.setdefault(id(value), (module, name))
+    return found
+
+
+def _reduce_stream(stream: Any) -> Any:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return getattr, (sys, name)
@@ -51,11 +86,23 @@ def _make_cached_property(function: Any, name: str) -> Any:
     return cached
 
 
+def _weak_reference(target: object) -> Any:
+    return weakref.ref(set() if target is None else target)  # The set is gone at once.
+
+
+def _reduce_weak_dictionary(mapping: Any) -> Any:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
 _REDUCERS: dict[Any, Callable[[Any], Any]] = {
-    io.TextIOWrapper: reduce_stream,
+    io.TextIOWrapper: _reduce_stream,
     functools.cached_property: lambda p: (_make_cached_property, (p.func, p.attrname)),
+    weakref.ref: lambda ref: (_weak_reference, (ref(),)),
+    weakref.WeakKeyDictionary: _reduce_weak_dictionary,
+    weakref.WeakValueDictionary: _reduce_weak_dictionary,
     # These pickle as a name in `__main__`, which the receiver does not have.
     typing.NewType: lambda new: (typing.NewType, (new.__name__, new.__supertype__)),
+    typing.TypeVarTuple: lambda many: (typing.TypeVarTuple, (many.__name__,)),
     typing.ParamSpec: lambda spec: (typing.ParamSpec, (spec.__name__,)),
 }
 if sys.version_info >= (3, 12):

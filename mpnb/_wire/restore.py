@@ -158,8 +158,7 @@ class Restored:
             obj.cache_clear()
         fixed, names = value
         for gone in set(_attribute_names.get(token, ())).difference(names):
-            with contextlib.suppress(AttributeError):
-                delattr(obj, str(gone))
+            definitions.remove(obj, str(gone))
             _applied(token).pop(gone, None)
         _attribute_names[token] = names
         for attribute, content in fixed.items():

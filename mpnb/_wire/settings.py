@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mpnb._wire import private
+from mpnb._wire import imports, private
 
 
 class Setting(NamedTuple):
@@ -94,6 +94,7 @@ PYTHON = {
     "path": Setting(lambda: sys.path, _write_path, lambda: [*map(str, sys.path)]),
     "environ": Setting(lambda: private.environ_data, _write_environ),
     "argv": _simple(lambda: sys.argv, lambda argv: setattr(sys, "argv", argv)),
+    "sources": _simple(lambda: imports.sources, imports.sources.update),
     "recursion": _simple(sys.getrecursionlimit, sys.setrecursionlimit),
     "logging": Setting(_logging_stamp, _write_logging, _read_logging),
     "root handler": _simple(lambda: bool(logging.root.handlers), _write_root_handler),
@@ -102,9 +103,12 @@ PYTHON = {
 
 
 def torch_settings() -> dict[str, Setting]:
+    import numpy as np
     import torch
 
     get_precision, set_precision = private.fp32_precision()
+    function_modes, any_autocast, is_deterministic = private.mode_probes()
+    print_options = private.print_options()
     operations = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")] + [
         (backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")
     ]
@@ -125,7 +129,7 @@ def torch_settings() -> dict[str, Setting]:
                 set_precision(*operation, precision)
 
     def read_autocast() -> Any:
-        return private.any_autocast() and [
+        return any_autocast() and [
             (device, torch.get_autocast_dtype(device))
             for device in ("cpu", "cuda")
             if torch.is_autocast_enabled(device)
@@ -140,12 +144,10 @@ def torch_settings() -> dict[str, Setting]:
         torch.set_autocast_cache_enabled(not dtypes)  # Only leaving a `with` would empty it.
 
     def read_device() -> Any:
-        return torch.get_default_device() if private.function_modes() else None
+        return torch.get_default_device() if function_modes() else None
 
     def read_determinism() -> Any:
-        return torch.are_deterministic_algorithms_enabled() and (
-            torch.get_deterministic_debug_mode()
-        )
+        return is_deterministic() and torch.get_deterministic_debug_mode()
 
     return {
         "dtype": _simple(torch.get_default_dtype, torch.set_default_dtype),
@@ -164,9 +166,12 @@ def torch_settings() -> dict[str, Setting]:
             write_precision,
             read_precision,
         ),
-        "printing": _simple(private.print_options, lambda new: private.print_options().update(new)),
+        "printing": _simple(lambda: print_options, print_options.update),
         "sharing": _simple(
             torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy
+        ),
+        "float errors": Setting(
+            private.numpy_error_stamp(), lambda new, _: np.seterr(**new), np.geterr
         ),
         **{name: _simple(*pair) for name, pair in private.backend_flags().items()},
     }

@@ -1,17 +1,14 @@
 """Tensors and storages, exactly: each reducer is followed by the function that undoes it."""
 
 import functools
-import weakref
-from dataclasses import dataclass
+import os
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from mpnb._os import segments
-from mpnb._os.handles import Handle
-from mpnb._wire import private, storages
+from mpnb._wire import loans, private, storages
 from mpnb._wire.encoder import Encoder, Travel, rebuilder, register
 from mpnb._wire.regions import Arrival, Region
 
@@ -45,14 +42,9 @@ def _reduce_tensor(encoder: Encoder, tensor: Tensor) -> Any:
     grad = tensor.grad if trainable else None
     if grad is not None and not grad_travels(grad):
         grad = None
-    return (
-        _dressed,
-        (kind, make, parts, trainable, grad),
-        tensor.__dict__ or None,
-        None,
-        None,
-        _fill,
-    )
+    hooks = private.gradient_hooks(tensor) if trainable else None
+    state = (tensor.__dict__, hooks) if tensor.__dict__ or hooks else None
+    return _dressed, (kind, make, parts, trainable, grad), state, None, None, _fill
 
 
 def _has_own_ways(kind: type[Tensor]) -> bool:
@@ -75,8 +67,14 @@ def _dressed(kind: type, make: Any, parts: Any, trainable: bool, grad: Tensor | 
 
 
 @rebuilder
-def _fill(tensor: Tensor, attributes: dict[str, Any]) -> None:
+def _fill(tensor: Tensor, state: tuple[dict[str, Any], Any]) -> None:
+    attributes, hooks = state
     tensor.__dict__.update(attributes)
+    if hooks:
+        for hook in hooks[0]:
+            tensor.register_hook(hook)
+        for hook in hooks[1]:
+            tensor.register_post_accumulate_grad_hook(hook)
 
 
 def let_grad_travel(grad: Tensor) -> Tensor:
@@ -93,7 +91,7 @@ def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
     storage = tensor.untyped_storage()
     if not tensor.is_cpu:
         small_part = storage.nbytes() > _GATHER_FROM + 2 * tensor.nbytes
-        if small_part and tensor.is_cuda and not _goes_on_loan(encoder, storage):
+        if small_part and tensor.is_cuda and not loans.applies(encoder, storage):
             tensor = _same_bytes(tensor).clone()
             storage = tensor.untyped_storage()
     offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
@@ -220,76 +218,18 @@ def _reduce_storage(encoder: Encoder, storage: UntypedStorage) -> Any:
         if memory is not storage:
             whole = Region(storage, storage.data_ptr(), 0, nbytes, id(storage))
             return _storage, (memory or encoder.place(whole),)
-    elif not (device.type == "cuda" and _goes_on_loan(encoder, storage)):
+        if storage.filename:  # From `torch.from_file`. Lending it would part it from the file.
+            return UntypedStorage.from_file, (os.path.abspath(storage.filename), True, nbytes)
+    elif not loans.applies(encoder, storage):
         host = storage.cpu()
         return _on_device, (encoder.place(Region(host, host.data_ptr(), 0, nbytes)), device)
-    return _reduce_loan(encoder, storage)
+    return loans.reduce(encoder, storage)
 
 
 def _on_device(memory: Arrival, device: torch.device) -> UntypedStorage:
     return _on(_storage(memory), torch.uint8).to(device).untyped_storage()
 
 
-@dataclass
-class _Loan:
-    """A storage that others open by name: CUDA, or torch's file_system strategy.
-
-    Its owner keeps it alive for as long as any process holds the lease.
-    """
-
-    address: int
-    name: tuple[Any, ...]
-    lease: "weakref.ref[Handle]"
-    held: Handle | None = None  # In a borrower.
-
-
-_lent: weakref.WeakValueDictionary[int, UntypedStorage] = weakref.WeakValueDictionary()
-
-
-def _goes_on_loan(encoder: Encoder, storage: UntypedStorage) -> bool:
-    loan: _Loan | None = storage.__dict__.get("mpnb_loan")
-    return not encoder.by_value and (encoder.may_lend or bool(loan and loan.held))
-
-
-def _reduce_loan(encoder: Encoder, storage: Any) -> Any:
-    if storage.is_cuda:
-        torch.cuda.synchronize(storage.device)  # The receiver's streams know nothing of ours.
-    loan: _Loan | None = storage.__dict__.get("mpnb_loan")
-    lease = loan.lease() if loan and loan.address == storage.data_ptr() else None
-    if loan is None or lease is None:
-        if loan and loan.address == storage.data_ptr():
-            name = loan.name
-        else:
-            name = (private.export_cuda if storage.is_cuda else private.shared_name)(storage)
-        lease = segments.lend(storage)
-        loan = storage.mpnb_loan = _Loan(storage.data_ptr(), name, weakref.ref(lease))
-        _lent[lease.key] = storage
-    copied = storage.is_cuda and encoder.own_cuda and "mpnb_explicit" not in storage.__dict__
-    return _borrowed, (encoder.carry(lease), loan.name, storage.is_cuda, copied)
-
-
-def _borrowed(key: int, name: Any, is_cuda: bool, copied: bool) -> UntypedStorage:
-    storage: Any = _lent.get(key)
-    if storage is None:
-        lease = Handle.find(key)
-        storage = (private.import_cuda if is_cuda else private.storage_from_name)(name)
-        storage.mpnb_loan = _Loan(storage.data_ptr(), name, weakref.ref(lease), lease)
-        _lent[key] = storage
-    if copied:
-        storage = storage.clone()
-        torch.cuda.synchronize(storage.device)
-    return storage  # type: ignore[no-any-return]
-
-
-def _reduce_cuda_event(encoder: Encoder, event: Any) -> Any:
-    return _cuda_event, (event.device, event.ipc_handle())
-
-
-def _cuda_event(device: torch.device, handle: bytes) -> Any:
-    return torch.cuda.Event.from_ipc_handle(device, handle)
-
-
 register(Tensor, _reduce_tensor)
 register(UntypedStorage, _reduce_storage)
 register(torch.TypedStorage, _reduce_typed_storage)
-register(torch.cuda.Event, _reduce_cuda_event)

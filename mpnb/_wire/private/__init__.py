@@ -1,6 +1,8 @@
 """Every private name of another library that mpnb uses. tests/test_private.py pins them."""
 
+import abc
 import atexit
+import functools
 import inspect
 import logging
 import multiprocessing.process
@@ -8,8 +10,8 @@ import multiprocessing.util
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
-from enum import Enum
 from typing import Any
 
 from cloudpickle import cloudpickle
@@ -17,28 +19,36 @@ from cloudpickle import cloudpickle
 # cloudpickle
 
 is_importable: Callable[[Any], bool] = cloudpickle._should_pickle_by_reference
-set_class_state: Callable[[type, Any], Any] = cloudpickle._class_setstate
 
 
 def is_importable_name(obj: Any) -> bool:
     return cloudpickle._lookup_module_and_qualname(obj) is not None
 
 
-def class_skeleton(cls: type) -> tuple[Callable[..., type], tuple[Any, ...]]:
-    """A call that makes an empty class like `cls`, unknown to cloudpickle's own class table."""
-    if issubclass(cls, Enum):
-        make, arguments = cloudpickle._make_skeleton_enum, cloudpickle._enum_getnewargs(cls)
-    else:
-        make, arguments = cloudpickle._make_skeleton_class, cloudpickle._class_getnewargs(cls)
-    return make, (*arguments[:-2], None, None)
-
-
-def class_attributes(cls: type) -> dict[str, Any]:
-    get = cloudpickle._enum_getstate if issubclass(cls, Enum) else cloudpickle._class_getstate
-    return dict(get(cls)[0])
-
-
 # The standard library
+
+MEMBER_MAP = "_member_map_"
+
+
+def enum_state(cls: Any) -> dict[str, Any]:
+    """The table of an enum's values, without the combinations of flags that it has cached."""
+    table = cls._value2member_map_.items()
+    named = {key: each for key, each in table if each.name in cls.__members__}
+    return {"_value2member_map_": named}
+
+
+def member_state(member: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(member).items() if name != "_inverted_"}
+
+
+def start_abc(cls: type) -> None:
+    abc._abc_init(cls)  # type: ignore[attr-defined]
+
+
+def virtual_subclasses(cls: type) -> list[type]:
+    alive = filter(None, (ref() for ref in abc._get_dump(cls)[0]))  # type: ignore[attr-defined]
+    return sorted(alive, key=id)
+
 
 environ_data: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 warning_filters_changed: Callable[[], None] = warnings._filters_mutated  # type: ignore[attr-defined]
@@ -57,6 +67,14 @@ def run_exit_functions() -> None:
     """What the interpreter and multiprocessing do at exit, which `os._exit` would skip."""
     multiprocessing.util._exit_function()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+
+
+# NumPy
+
+
+def numpy_error_stamp() -> Callable[[], object]:
+    """A probe whose value is replaced by each `np.seterr`, many times cheaper than `np.geterr`."""
+    return sys.modules["numpy"]._core.umath._extobj_contextvar.get  # type: ignore[no-any-return]
 
 
 # torch, which is imported by the time that any of these is called.
@@ -159,6 +177,22 @@ def coo_parts(tensor: Any) -> tuple[Any, Any]:
     return tensor._indices(), tensor._values()
 
 
+def gradient_hooks(tensor: Any) -> tuple[list[Any], list[Any]] | None:
+    """What `register_hook` and `register_post_accumulate_grad_hook` were given."""
+    before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    return (list(before.values()), list(after.values())) if before or after else None
+
+
+def is_watched_by_scheduler(step: Any) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def quiet_scheduler(optimizer: Any) -> None:
+    """Stand in for a scheduler's wrapper of `step`, which only serves its warnings."""
+    step = optimizer.step = functools.partial(type(optimizer).step, weakref.proxy(optimizer))
+    step._wrapped_by_lr_sched = optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
 def create_optimizer_state(optimizer: Any, group: dict[str, Any]) -> bool:
     """Have a torch optimizer make the state that it would make at its first step."""
     initialize = getattr(optimizer, "_init_group", None)
@@ -176,16 +210,20 @@ def backend_flags() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]
     """Getters and setters behind `torch.backends`, ten times faster than its properties."""
     core = _torch()._C
     names = ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled"]
-    return {name: (getattr(core, f"_get_{name}"), getattr(core, f"_set_{name}")) for name in names}
+    pairs = {name: (f"_get_{name}", f"_set_{name}") for name in names}
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        pairs[f"{kernel}_attention"] = f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}"
+    return {name: (getattr(core, get), getattr(core, put)) for name, (get, put) in pairs.items()}
 
 
-def function_modes() -> int:
-    """How many torch function modes are on; `set_default_device` is one."""
-    return int(_torch()._C._len_torch_function_stack())
-
-
-def any_autocast() -> bool:
-    return bool(_torch()._C._is_any_autocast_enabled())
+def mode_probes() -> tuple[Callable[[], Any], ...]:
+    """Whether a function mode (`set_default_device` is one), autocast and determinism are on."""
+    core = _torch()._C
+    return (
+        core._len_torch_function_stack,
+        core._is_any_autocast_enabled,
+        core._get_deterministic_algorithms,
+    )
 
 
 def fp32_precision() -> tuple[Callable[[str, str], str], Callable[[str, str, str], Any]]:

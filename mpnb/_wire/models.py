@@ -1,0 +1,64 @@
+"""Modules, optimizers and TorchScript, where torch's own pickling refuses or drops state."""
+
+import functools
+import io
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+
+import mpnb._wire.tensors  # noqa: F401
+from mpnb._wire import private
+from mpnb._wire.encoder import Encoder, register
+
+
+def _reduce_module(encoder: Encoder, module: Module) -> Any:
+    if type(module).__module__ == parametrize.__name__ and parametrize.is_parametrized(module):
+        return object.__new__, (type(module),), Module.__getstate__(module)
+    return NotImplemented
+
+
+def _reduce_optimizer(encoder: Encoder, optimizer: Optimizer) -> Any:
+    """torch's would leave out hooks, and the attributes of a subclass."""
+    kind = type(optimizer)
+    if kind.__getstate__ is not Optimizer.__getstate__ or kind.__reduce__ is not object.__reduce__:
+        return NotImplemented
+    state = dict(vars(optimizer))
+    watched = private.is_watched_by_scheduler(state.get("step"))
+    if watched:
+        del state["step"]
+    return _new_optimizer, (kind, watched), state
+
+
+def _new_optimizer(kind: type, watched: bool) -> Any:
+    optimizer: Any = object.__new__(kind)
+    if watched:
+        private.quiet_scheduler(optimizer)
+    return optimizer
+
+
+def _reduce_script(encoder: Encoder, script: Any) -> Any:
+    """The archive holds copies of the tensors, so the real ones go beside it."""
+    archive = io.BytesIO()
+    torch.jit.save(script, archive)
+    tensors = {}
+    if isinstance(script, Module):
+        tensors.update(script.named_parameters(remove_duplicate=False))
+        tensors.update(script.named_buffers(remove_duplicate=False))
+    return _script, (archive.getvalue(), tensors)
+
+
+def _script(archive: bytes, tensors: dict[str, torch.Tensor]) -> Any:
+    script = torch.jit.load(io.BytesIO(archive))
+    for path, tensor in tensors.items():
+        *owners, name = path.split(".")
+        setattr(functools.reduce(getattr, owners, script), name, tensor)
+    return script
+
+
+register(Module, _reduce_module)
+register(Optimizer, _reduce_optimizer)
+register(torch.jit.ScriptModule, _reduce_script)
+register(torch.jit.ScriptFunction, _reduce_script)

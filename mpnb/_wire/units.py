@@ -1,0 +1,159 @@
+"""A unit is one packed value of the notebook's. This says how to tell that it has changed."""
+
+import abc
+import collections
+import enum
+import hashlib
+import logging
+import operator
+import pathlib
+import pickle
+import re
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from mpnb._os import segments
+from mpnb._wire import definitions
+from mpnb._wire.encoder import ATOMS, Encoder, Travel
+
+Check = Callable[[], bool]
+
+_SPILL_FROM = 1 << 16
+_IMMUTABLE = (
+    *definitions.KINDS,
+    types.ModuleType,
+    enum.Enum,
+    range,
+    pathlib.PurePath,
+    re.Pattern,
+    logging.Logger,
+    property,
+    staticmethod,
+    classmethod,
+    types.GenericAlias,
+)
+_IMMUTABLE_PACKAGES = {"typing", "dataclasses"}
+_IMMUTABLE_NAMES = {
+    "ScriptFunction",
+    "dtype",
+    "device",
+    "ufunc",
+    "Size",
+    "_tuplegetter",
+    "_ArrayFunctionDispatcher",
+}
+_MUTABLE = (list, dict, set, bytearray, collections.deque)
+
+
+def is_immutable(value: Any) -> bool:
+    """Whether a value can change only by being replaced. Definitions have units of their own."""
+    kind = type(value)
+    if kind in ATOMS or isinstance(value, _IMMUTABLE):
+        return True
+    if kind is tuple or kind is frozenset:
+        return set(map(type, value)) <= ATOMS or all(map(is_immutable, value))
+    if kind is types.BuiltinFunctionType:
+        return value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)
+    package = str(kind.__module__).partition(".")[0]
+    return package in _IMMUTABLE_PACKAGES or (
+        package != "__main__" and kind.__name__ in _IMMUTABLE_NAMES
+    )
+
+
+def unchanged(mapping: Mapping[Any, Any]) -> Check:
+    """A check that a mapping still holds the very same objects."""
+    values = list(mapping.values())
+    size = len(values)
+    return lambda: len(mapping) == size and all(map(operator.is_, list(mapping.values()), values))
+
+
+class Unit:
+    """One value, packed. It holds everything that the packed form refers to."""
+
+    def __init__(self, value: Any, options: Mapping[str, bool], fixed: bool = False) -> None:
+        self.value = value
+        self.mutable = not (fixed or is_immutable(value))
+        self.options = options
+        encoder = Encoder(Travel.STARTED, **options)
+        self.packed = encoder.pack(value)
+        self.handles = encoder.handles
+        self.snapshots = encoder.snapshots
+        self.definitions = encoder.definitions
+        self.version: object = None
+        self._wire: Any = None
+        self._parts: dict[int, Any] | None = None
+
+    def matches(self, value: Any) -> bool:
+        if not self.mutable:
+            return value is self.value
+        try:
+            return Encoder(Travel.STARTED, **self.options).pack(value) == self.packed
+        except Exception:
+            return False
+
+    @property
+    def is_heavy(self) -> bool:
+        return bool(self.handles) or len(self.packed[0]) >= _SPILL_FROM
+
+    def digest(self) -> bytes:
+        return hashlib.blake2b(pickle.dumps(self.packed), digest_size=16).digest()
+
+    def wire(self) -> Any:
+        """The packed form; or, if that is large, the name of a block that holds it."""
+        if self._wire is None:
+            self._wire = self.packed
+            data = pickle.dumps(self.packed, 5)
+            if len(data) >= _SPILL_FROM:
+                block = segments.store_bytes(data)
+                self.handles[block.handle.key] = block.handle
+                self._wire = block.name
+        return self._wire
+
+    def mutable_parts(self) -> Collection[int]:
+        if self._parts is None:
+            reached = Encoder(Travel.STARTED, **self.options).visit(self.value)
+            self._parts = {id(part): part for part in reached if _can_be_aliased(part)}
+        return self._parts
+
+
+def _can_be_aliased(part: Any) -> bool:
+    if type(part) in ATOMS or type(part) is tuple:
+        return False
+    if isinstance(part, _MUTABLE) or type(part) is object:
+        return True
+    is_dtype = any(base.__name__ == "dtype" for base in type(part).__mro__)
+    return not (is_dtype or is_immutable(part))
+
+
+def is_fixed(obj: Any, name: str | int, value: Any) -> bool:
+    """Whether an attribute is part of the definition itself, and not data that it holds."""
+    if isinstance(name, str) and name not in ("__defaults__", "__kwdefaults__"):
+        internal = name.startswith("_") and name.endswith("_")
+        if internal or name == "_abc_impl" or isinstance(obj, enum.EnumType):
+            return True
+    return is_immutable(value)
+
+
+def checks_for(obj: Any) -> list[Check]:
+    if isinstance(obj, abc.ABCMeta):
+        registrations = abc.get_cache_token()
+        return [unchanged(vars(obj)), lambda: abc.get_cache_token() == registrations]
+    if not isinstance(obj, types.FunctionType):
+        return [unchanged(vars(obj))]
+    code, defaults, keywords = obj.__code__, obj.__defaults__, obj.__kwdefaults__
+    attributes, size = vars(obj), len(vars(obj))
+    checks: list[Check] = [
+        lambda: (
+            obj.__code__ is code
+            and obj.__defaults__ is defaults
+            and obj.__kwdefaults__ is keywords
+            and len(attributes) == size
+        )
+    ]
+    if attributes:
+        checks.append(unchanged(attributes))
+    if cells := obj.__closure__:
+        values = list(map(definitions.cell_value, cells))
+        checks.append(lambda: all(map(operator.is_, map(definitions.cell_value, cells), values)))
+    return checks

@@ -1,0 +1,203 @@
+"""Workers have the user's own modules as the notebook has them."""
+
+import itertools
+import os
+import textwrap
+import time
+
+import pytest
+
+from tests.cells import cell  # noqa: F401
+
+# ruff: noqa: F811
+
+SOURCE = """
+    import dataclasses
+    RATE = {n}
+    _HIDDEN = {n}
+    options = dict(depth={n})
+    def function(): return {n}
+    def default(n={n}): return n
+    def hidden(): return _HIDDEN
+    table = dict(entry=lambda: {n})
+    @dataclasses.dataclass
+    class Thing:
+        size: int = {n}
+        def method(self): return {n}
+    def everything():
+        thing = Thing()
+        return {{RATE, hidden(), options["depth"], function(), default(), table["entry"](),
+                thing.size, thing.method()}}
+"""
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def write(kernel, cell):
+    """Writes a module that cells can import. Each write has a later time, as autoreload needs."""
+    folder = kernel.folder / f"modules{next(_numbers)}"
+    folder.mkdir()
+    cell(f"import importlib, sys\nsys.path.insert(0, {str(folder)!r})")
+
+    def write(name, source):
+        path = folder / f"{name}.py"
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(textwrap.dedent(source))
+        os.utime(path, (time.time() + 2 * next(_numbers),) * 2)
+        cell("importlib.invalidate_caches()")
+
+    yield write
+    cell(f"""
+        sys.path.remove({str(folder)!r})
+        for name, module in list(sys.modules.items()):
+            if {str(folder)!r} in str(vars(module).get("__file__")): del sys.modules[name]
+    """)
+
+
+@pytest.fixture
+def autoreload(cell):
+    cell("%reload_ext autoreload")
+    yield
+    cell("%autoreload 0")
+
+
+def test_a_reload_is_followed(cell, write):
+    write("lib", SOURCE.format(n=1))
+    cell("import lib\nassert pool.broadcast(lib.everything) == [{1}] * 2")
+    write("lib", SOURCE.format(n=2))
+    cell("importlib.reload(lib)\nassert pool.broadcast(lib.everything) == [{2}] * 2")
+    cell("assert type(pool.apply(lib.Thing)) is lib.Thing")
+
+
+def test_a_name_imported_before_a_reload_keeps_its_old_code(cell, write):
+    write("lib", SOURCE.format(n=1))
+    cell("import lib\nfrom lib import function, Thing\ndef f(): return function(), Thing().size")
+    cell("pool.broadcast(f)")
+    write("lib", SOURCE.format(n=2))
+    cell("importlib.reload(lib)\nassert pool.broadcast(f) == [f()] * 2 == [(1, 1)] * 2")
+
+
+def test_a_module_that_is_dropped_and_imported_again_is_followed(cell, write):
+    write("lib", SOURCE.format(n=1))
+    cell("import lib\npool.broadcast(lib.everything)")
+    write("lib", SOURCE.format(n=2))
+    cell("del sys.modules['lib']\nimport lib\nassert pool.broadcast(lib.everything) == [{2}] * 2")
+
+
+@pytest.mark.parametrize("mode", ["1\n%aimport lib", "2", "3", "2 --full"])
+@pytest.mark.parametrize(
+    "edited",
+    [SOURCE.format(n=2), SOURCE.format(n=1).replace("return 1", "return 2")],
+    ids=["everything", "function bodies"],
+)
+def test_autoreload_is_followed(cell, write, autoreload, mode, edited):
+    write("lib", SOURCE.format(n=1))
+    write("user", "from lib import function\ndef call(): return function()")
+    cell(f"%autoreload {mode}")
+    cell("""
+        import lib, user
+        from lib import function, Thing
+        thing = Thing()
+        def f(): return function(), thing.method(), Thing().method(), user.call(), lib.everything()
+        assert pool.broadcast(f) == [(1, 1, 1, 1, {1})] * 2
+    """)
+    write("lib", edited)
+    cell("assert f()[:4] == (2, 2, 2, 2), f()")
+    cell("got = pool.broadcast(f)\nassert got == [f()] * 2, (got, f())")
+    cell("pool.restart()\nassert pool.broadcast(f) == [f()] * 2")
+
+
+@pytest.mark.parametrize("used_before", [True, False])
+@pytest.mark.parametrize("edited", [SOURCE.format(n=2), "def half_typed("], ids=["new", "broken"])
+def test_an_edit_that_the_notebook_has_not_loaded_is_not_seen(cell, write, used_before, edited):
+    write("lib", SOURCE.format(n=1))
+    cell("sys.dont_write_bytecode = False\nimport lib")
+    if used_before:
+        cell("pool.apply(lib.everything)")
+    write("lib", edited)
+    cell("pool.restart()\nassert pool.broadcast(lib.everything) == [{1}] * 2")
+
+
+def test_an_edit_is_not_seen_without_a_bytecode_cache_either(cell, write):
+    write("lib", SOURCE.format(n=1))
+    cell("sys.dont_write_bytecode = True\nimport lib\nsys.dont_write_bytecode = False")
+    write("lib", SOURCE.format(n=2))
+    cell("def f(): return lib.RATE, lib.hidden(), lib.function(), lib.default(), lib.Thing().size")
+    cell("got = pool.apply(f)\nassert got == (1,) * 5, got")
+
+
+@pytest.mark.parametrize(
+    ("change", "read"),
+    [
+        ("lib.RATE = 0.5", "lib.RATE"),
+        ("lib.RATE = True", "lib.RATE"),
+        ("lib.added = [1]", "getattr(lib, 'added', None)"),
+        ("del lib.RATE", "hasattr(lib, 'RATE')"),
+        ("lib._HIDDEN = 5", "lib.hidden()"),
+        ("lib.options['depth'] = 5", "lib.options"),
+        ("lib.options['depth'] = 1.0", "lib.options"),
+        ("lib.Thing.size = 5", "lib.Thing.size"),
+        ("lib.RATE = lib.Thing(5)", "lib.RATE"),
+        ("lib.RATE = torch.arange(10**5)", "lib.RATE"),
+        ("lib.RATE = nn.ReLU", "lib.RATE"),
+        ("lib.RATE = nn.Linear(1, 2)", "lib.RATE"),
+        ("lib.RATE = lib.function", "callable(lib.RATE)"),
+        ("lib.function = lambda: 5", "lib.everything()"),
+        ("lib.Thing.method = lambda self: 5", "lib.everything()"),
+        ("lib.table['entry'] = lambda: 5", "lib.everything()"),
+    ],
+)
+def test_what_is_assigned_on_a_module_is_followed(cell, write, change, read):
+    write("lib", SOURCE.format(n=1))
+    cell(f"import lib\ndef f(): return repr({read})\nbefore, _ = pool.broadcast(f)")
+    cell(f"{change}\nassert pool.broadcast(f) == [f()] * 2 != [before] * 2")
+    cell("pool.restart()\nassert pool.apply(f) == f()")
+
+
+def test_a_value_is_in_place_when_a_task_first_imports_the_module(cell, write):
+    write("kit/__init__", "")
+    write("kit/config", "lr = 1\nactivation = None")
+    write("kit/train", "from . import config\ndef gelu(): pass\ndef rate(): return config.lr")
+    cell("""
+        import kit.config, kit.train
+        kit.config.lr, kit.config.activation = 2, kit.train.gelu
+        def f():
+            from kit.train import rate, config
+            return rate(), config.activation.__name__
+        assert pool.apply(f) == (2, "gelu")
+    """)
+
+
+def test_a_registry_gets_each_entry_once(cell, write):
+    write(
+        "registry", "NAMES = []\ndef add(name):\n    assert name not in NAMES; NAMES.append(name)"
+    )
+    write("plugin", "import registry\nregistry.add('plugin')\ndef names(): return registry.NAMES")
+    cell("import plugin, registry\nregistry.add('cell')")
+    cell("assert pool.broadcast(lambda: registry.NAMES) == [['plugin', 'cell']] * 2")
+    cell("assert pool.broadcast(plugin.names) == [['plugin', 'cell']] * 2")
+    cell("pool.restart()\nassert pool.apply(plugin.names) == ['plugin', 'cell']")
+
+
+def test_a_workers_own_module_state_lasts(cell, write):
+    write("lib", "calls, lr = 0, 1\ndef count():\n    global calls; calls += 1; return calls")
+    cell("import lib\nassert pool.broadcast(lib.count) == [1, 1]")
+    cell("lib.lr = 2\nassert pool.broadcast(lib.count) == [2, 2]")
+
+
+def test_a_librarys_subclass_hook_sees_the_class(cell, write):
+    write(
+        "lib",
+        """
+        class Plugin:
+            def __init_subclass__(cls, *, key): cls.key = key
+        class Named:
+            def __init_subclass__(cls): assert cls.name
+        """,
+    )
+    cell("""
+        import lib
+        class A(lib.Plugin, key="a"): pass
+        class B(lib.Named): name = "b"
+        assert pool.apply(lambda: (A.key, B.name)) == ("a", "b")
+    """)

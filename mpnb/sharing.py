@@ -23,7 +23,7 @@ def share(obj: T, *, grad: bool = False) -> T:
     if not isinstance(obj, _SHAREABLE):
         raise TypeError(
             "share takes a tensor, a module, an optimizer, a NumPy array, or a list, tuple or dict "
-            f"of them, not a {type(obj).__name__}"
+            f"of them, not {type(obj).__name__}"
         )
     return _Sharer(grad).share(obj)  # type: ignore[no-any-return]
 
@@ -69,7 +69,7 @@ class _Sharer:
         if torch.nn.parameter.is_lazy(tensor):
             raise ValueError("a lazy module has no memory to share; run one forward pass first")
         strided = tensor.layout is torch.strided
-        for part in [tensor] if strided else tensors.sparse_parts(tensor):
+        for part in _dense_parts(tensor):
             storage: Any = part.untyped_storage()
             storage.mpnb_explicit = True
             if part.is_cpu:
@@ -79,6 +79,12 @@ class _Sharer:
                 tensor.grad = torch.zeros_like(tensor)
             self._tensor(tensor.grad)
             tensors.let_grad_travel(tensor.grad)
+
+
+def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.is_nested:
+        return (tensor.values(),)
+    return (tensor,) if tensor.layout is torch.strided else tensors.sparse_parts(tensor)
 
 
 def _shared_array(array: arrays.Array) -> arrays.Array:
@@ -98,6 +104,10 @@ def _create_state(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         new = [p for p in group["params"] if p.requires_grad and not optimizer.state.get(p)]
         if isinstance(optimizer, torch.optim.SGD):
+            if new and group["momentum"] and group["dampening"]:  # Its first step is undamped.
+                raise ValueError(
+                    "SGD with dampening has no state to share yet; take one step first"
+                )
             for parameter in new if group["momentum"] else ():
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         elif new:

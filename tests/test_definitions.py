@@ -237,6 +237,20 @@ CELLS = {
         Node.seen = {Node(1): "one"}
         def f(): return Node.seen[Node(1)]
     """,
+    "objects whose unpickling reads globals": """
+        import collections, enum
+        class Scale:
+            def __init__(self): self.by = 2
+        class Saved:
+            def __getstate__(self): return 1
+            def __setstate__(self, state): self.n = state * scale.by * np.ones(1).sum()
+        class Holder:
+            saved = Saved()
+        class Size(enum.Enum):
+            BIG = collections.namedtuple("Pair", "a b")(1, 2)
+        first, scale = Saved(), Scale()
+        def f(): return getattr(first, "n", 2), getattr(Holder.saved, "n", 2), Size.BIG.value.b
+    """,
     "subclasses of builtins": """
         import collections, ctypes
         class Config(dict):
@@ -261,7 +275,9 @@ CELLS = {
         def f(): return link() is parent, names[parent], nodes["p"] is parent
     """,
     "names looked up at run time": """
-        scale = 7
+        import threading
+        scale, lock = 7, threading.Lock()
+        def unrelated(default=lock): return lock
         def helper(): return 1
         def f(): return globals()["helper"]() + eval("scale")
     """,
@@ -398,6 +414,17 @@ if sys.version_info >= (3, 12):
 def test_it_runs_as_in_the_notebook(cell, source):
     cell(source)
     cell("got = pool.apply(f)\nexpected = f()\nassert got == expected, (got, expected)")
+
+
+def test_names_imported_from_a_random_module_draw_from_each_workers_own_stream(cell):
+    cell("""
+        from random import randint, random
+        from numpy.random import normal, rand
+        generator = torch.manual_seed(0)
+        def draw():
+            return randint(0, 2**60), random(), rand(), normal(), torch.rand(4, generator=generator)
+        assert all(str(a) != str(b) for a, b in zip(*pool.broadcast(draw)))
+    """)
 
 
 def test_a_result_is_of_the_notebooks_own_class_and_leaves_it_alone(cell):

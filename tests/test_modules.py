@@ -168,6 +168,20 @@ def test_a_value_is_in_place_when_a_task_first_imports_the_module(cell, write):
     """)
 
 
+def test_an_imported_object_is_still_the_modules_own(cell, write):
+    write("lib", SOURCE.format(n=1))
+    cell("""
+        import lib
+        from lib import options
+        def f(n):
+            options["depth"] += n
+            return options["depth"], lib.options["depth"]
+        assert pool.broadcast(f, 1) == [(2, 2)] * 2
+    """)
+    cell("options['depth'] = 10\nassert pool.broadcast(f, 1) == [(11, 11)] * 2")
+    cell("lib.options = {'depth': 0}\nassert pool.broadcast(f, 1) == [(11, 0)] * 2")
+
+
 def test_a_registry_gets_each_entry_once(cell, write):
     write(
         "registry", "NAMES = []\ndef add(name):\n    assert name not in NAMES; NAMES.append(name)"

@@ -86,7 +86,8 @@ def test_the_life_of_a_process(tmp_path):
         private.forget_exit_functions()
         private.become_process("child", (3,), b"key")
         me = multiprocessing.current_process()
-        atexit.register(print, me.name, multiprocessing.Process().name, bytes(me.authkey), flush=True)
+        facts = me.name, multiprocessing.Process().name, bytes(me.authkey)
+        atexit.register(print, *facts, flush=True)
         private.run_exit_functions()
         os._exit(0)
     """
@@ -165,7 +166,8 @@ def test_cuda_memory_by_name(tmp_path):
         name = private.export_cuda(tensor.untyped_storage())
         torch.cuda.synchronize()
         borrow = f"s = private.import_cuda({name!r}); s.fill_(5); torch.cuda.synchronize()"
-        subprocess.run([sys.executable, "-c", "import torch; from mpnb._wire import private; " + borrow])
+        imports = "import torch; from mpnb._wire import private; "
+        subprocess.run([sys.executable, "-c", imports + borrow])
         print(tensor.tolist())
     """
     assert run_script(tmp_path, source).stdout == "[5, 5]\n"

@@ -46,7 +46,8 @@ CULPRITS = {
     "default": ("def f(guard=lock): pass\npool.apply(f)", "`f` has the attribute `__defaults__`"),
     "partial": ("pool.apply(functools.partial(same, x=lock))", "`.keywords['x']` is a `_thread"),
     "bound method": (
-        "class A:\n  __slots__ = 'guard'\n  def f(self): pass\na = A(); a.guard = lock\npool.apply(a.f)",
+        "class A:\n  __slots__ = 'guard'\n  def f(self): pass\n"
+        "a = A(); a.guard = lock\npool.apply(a.f)",
         "`.__self__.guard` is a `_thread.lock`",
     ),
     "submodule": (
@@ -97,6 +98,8 @@ def test_the_culprit_is_named_and_the_pool_goes_on(cell, source, words):
     failed = cell(source, check=False)
     assert failed.error == "SerializationError", failed.traceback
     assert words in failed.contents("error")[0]["evalue"]
+    assert failed.traceback.count("_wire/") <= 1  # IPython always shows the last frame.
+    assert "cloudpickle" not in failed.traceback
     cell("assert pool.map(same, range(3)) == [0, 1, 2]")
 
 

@@ -4,6 +4,7 @@ import collections
 import copy
 import io
 import os
+import re
 
 import numpy as np
 import psutil
@@ -14,7 +15,7 @@ from torch import nn
 import mpnb
 from mpnb._wire import private
 from tests.cells import cell  # noqa: F401
-from tests.support import wait_until
+from tests.support import ROOT, wait_until
 
 # ruff: noqa: F811
 
@@ -85,7 +86,7 @@ def step(net, optimizer):
     ],
 )
 def test_workers_take_turns_with_a_shared_model_and_optimizer(pool, name, options):
-    net = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    net = nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 2))
     optimizer = getattr(torch.optim, name)(net.parameters(), lr=0.01, **options)
     alone = copy.deepcopy((net, optimizer))
     mpnb.share([net, optimizer])
@@ -109,7 +110,7 @@ def parameters():
 @pytest.mark.parametrize(
     ("make", "error", "words"),
     [
-        (lambda: 3, TypeError, "not a int"),
+        (lambda: 3, TypeError, "not int"),
         (lambda: np.array([None]), TypeError, "Python objects"),
         (lambda: np.ma.ones(2), TypeError, "MaskedArray"),
         (lambda: nn.LazyLinear(2), ValueError, "forward pass"),
@@ -167,3 +168,11 @@ def test_memory_that_is_kept_for_reuse_is_shown_and_given_back(pool):
     pool.map(len, [torch.zeros(1 << 22) for _ in range(2)])
     wait_until(lambda: spare() >= 1 << 24)
     wait_until(lambda: spare() == 0)
+
+
+def test_the_manuals_examples_run(cell):
+    page = (ROOT / "docs/sharing.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.S)
+    assert examples
+    for example in ["pool.terminate()", *examples]:
+        cell(example)

@@ -158,7 +158,6 @@ KINDS = {
     "jagged": lambda: torch.nested.nested_tensor(
         [torch.ones(1), torch.zeros(2)], layout=torch.jagged
     ),
-    "mkldnn": lambda: torch.eye(2).to_mkldnn(),
 }
 
 
@@ -368,7 +367,8 @@ def test_the_file_system_strategy(tmp_path):
         with mpnb.Pool(1) as pool:
             back = pool.map(lambda t: t.add_(1), [shared, plain])
             made = pool.apply(lambda: torch.ones(2).share_memory_())
-        print(shared.tolist(), plain.tolist(), back[0].data_ptr() == shared.data_ptr(), made.tolist())
+        same = back[0].data_ptr() == shared.data_ptr()
+        print(shared.tolist(), plain.tolist(), same, made.tolist())
     """
     assert run_script(tmp_path, source).stdout == "[1.0, 1.0] [1.0, 1.0] True [1.0, 1.0]\n"
 

@@ -63,6 +63,7 @@ class CodeCache:
         if code and code.environment is around and code.is_current(function):
             code.used = 0.0
             return code
+        __tracebackhide__ = True
         if not callable(function):
             raise TypeError(f"the function must be callable, but it is a {type(function).__name__}")
         self._assigned.update(_assigned_by(function))
@@ -75,6 +76,7 @@ class CodeCache:
         return code
 
     def initializer_for(self, function: Any, arguments: tuple[Any, ...]) -> Code:
+        __tracebackhide__ = True
         around = environment.current()
         subject = "the initializer and its arguments form a tuple"
         self._assigned.update(_assigned_by(function))
@@ -118,6 +120,7 @@ class CodeCache:
         self._recent.clear()
 
     def _capture(self, root: Any, subject: str, also: Iterable[str]) -> Capture:
+        __tracebackhide__ = True
         captured = capture.capture(root, subject, also=also, optional=self._assigned, remember=True)
         self._admit(captured)
         return captured

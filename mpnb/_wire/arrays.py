@@ -9,6 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from mpnb._os.handles import Block
 from mpnb._wire.encoder import Encoder, rebuilder, register
+from mpnb._wire.oddities import reduce_generator
 from mpnb._wire.regions import Arrival, Region
 
 Array = np.ndarray[Any, Any]
@@ -81,3 +82,4 @@ def _mapped(file: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Arra
 
 
 register(np.ndarray, _reduce_array)
+register(np.random.RandomState, lambda _, state: reduce_generator(state, "numpy.random:rand"))

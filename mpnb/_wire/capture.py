@@ -20,6 +20,7 @@ from mpnb._os.handles import Handle
 from mpnb._wire import definitions, diagnose, units
 from mpnb._wire.definitions import EMPTY, MAIN
 from mpnb._wire.units import Check as Check
+from mpnb._wire.units import Home
 from mpnb._wire.units import Unit as Unit
 from mpnb.errors import SerializationError
 
@@ -75,6 +76,7 @@ class _Walk:
         self.optional = optional
         self.follow_globals = follow_globals
         self.skip = skip
+        self.homes = units.homes if remember else {}
         self.units: dict[Key, Unit] = {}
         self.skeletons: dict[int, Unit] = {}
         self.definitions: dict[int, Any] = {}
@@ -87,22 +89,44 @@ class _Walk:
         self.assigned: set[str] = set()
         self.bundles: list[list[Key]] = []  # Units that are only right together.
         self.unpickles = False
+        self.searched: set[int] = set()  # Namespaces in which code looks names up at run time.
+        self.guessing = False  # Whether what is reached from now on may not be needed.
         self.todo: list[tuple[int, Any]] = []
 
     def add(self, key: Key, unit: Unit) -> None:
         self.units[key] = unit
         self.todo += unit.definitions.items()
 
-    def run(self) -> None:
+    def run(self, also: Iterable[str] = ()) -> Capture:
+        """Take what is surely needed, and then what may be, as far as that can be pickled."""
+        __tracebackhide__ = True
+        try:
+            self._follow()
+            self.guessing = True
+            classes = _cell_classes() if self.unpickles and self.follow_globals else []
+            guesses = [(MAIN, name) for name in (*also, *classes)]
+            for space in list(self.searched):
+                guesses += self._every_global(space)
+            for space, name in guesses:
+                self.add_global(space, name, "the code")
+            self._follow()
+        except SerializationError as error:
+            raise error.with_traceback(None) from error.__cause__
+        return self._finish()
+
+    def _follow(self) -> None:
         while self.todo:
             token, obj = self.todo.pop()
             if token not in self.definitions and token not in self.skip:
                 self.definitions[token] = obj
                 self._definition(token, obj)
 
-    def _pack(self, value: Any, subject: str, fixed: bool = False) -> Unit:
+    def _pack(
+        self, value: Any, subject: str, fixed: bool = False, home: Home | None = None
+    ) -> Unit:
+        __tracebackhide__ = True
         try:
-            return Unit(value, self.options, fixed)
+            return Unit(value, self.options, fixed, home)
         except BaseException as error:
             raise diagnose.unsendable(subject, value, error, diagnose.IN_AN_INITIALIZER)  # noqa: B904
 
@@ -121,7 +145,12 @@ class _Walk:
                 subject = f"{title} uses the outer variable `{obj.__code__.co_freevars[name]}`"
             else:
                 subject = f"{title} has the attribute `{name}`"
-            unit = self._pack(value, subject)
+            try:
+                unit = self._pack(value, subject)
+            except SerializationError:
+                if self.guessing:
+                    continue
+                raise
             edges.append((ATTRIBUTE, token, name))
             self.add(edges[-1], unit)
             self.checks.append(lambda unit=unit: unit.matches(unit.value))  # type: ignore[misc]
@@ -151,19 +180,16 @@ class _Walk:
                 edges.append((GLOBAL, space, name))
                 used.append(function.__globals__.get(name))
             if {"globals", "eval", "exec"}.intersection(names.read):
-                self._every_global(space, title)
+                self.searched.add(space)
         for module in used:
             if isinstance(module, types.ModuleType):
                 self._submodules(module.__name__, names.every)
 
-    def _every_global(self, space: int, title: str) -> None:
-        """Code that looks names up at run time may need any of them."""
+    def _every_global(self, space: int) -> list[tuple[int, str]]:
         namespace = definitions.namespace(space)
-        names = [name for name in namespace if not name.startswith("_") and not _is_ipython(name)]
-        for name in names:
-            self.add_global(space, name, title, optional=True)
         size = len(namespace)
         self.checks.append(lambda: len(namespace) == size)
+        return [(space, name) for name in list(namespace) if not _is_ipython(name)]
 
     def _submodules(self, package: str, names: frozenset[str]) -> None:
         """`import a.b` binds only `a`, but the code may go on to use `a.b`."""
@@ -184,11 +210,13 @@ class _Walk:
             self.absent.append(key)
             return
         unit = _globals.get(name) if space == MAIN and self.remember else None
-        if unit is None or unit.value is not value or not unit.matches(value):
+        home = self.homes.get(id(value))
+        if unit is None or unit.value is not value or unit.home != home or not unit.matches(value):
             try:
-                unit = self._pack(value, f"{user} uses the global `{name}`")
+                unit = self._pack(value, f"{user} uses the global `{name}`", home=home)
             except SerializationError:
-                if optional or self.optional(name):
+                if optional or self.guessing or self.optional(name):
+                    self.absent.append(key)  # An older value must not stand in for it.
                     return
                 raise
             if space == MAIN and self.remember:
@@ -199,7 +227,7 @@ class _Walk:
         if unit.mutable:
             self.checks.append(lambda: unit.matches(value))
 
-    def finish(self) -> Capture:
+    def _finish(self) -> Capture:
         for unit in self.units.values():
             unit.version = unit.version or unit.digest()
         versions = {key: unit.version for key, unit in self.units.items()}
@@ -209,16 +237,18 @@ class _Walk:
                 versions[ATTRIBUTE, token, FIXED] = [versions.get(k) for k in self._reach(token)]
         pinned = list(self.skeletons.values())
         groups = []
-        for keys in self._groups():
+        for keys in sorted(self._groups(), key=self._lateness):
             unit = self.units[keys[0]]
             if len(keys) > 1:
                 unit = Unit([self.units[key].value for key in keys], self.options)
             pinned.append(unit)
             groups.append(({key: versions[key] for key in keys}, unit.wire()))
-        skeletons = {token: unit.wire() for token, unit in self.skeletons.items()}
-        payload = pickle.dumps(
-            (skeletons, groups, self.absent, list(self.imports), self.sources), 5
-        )
+        skeletons = {
+            token: (unit.wire(), list(filter(self._stands_alone, self.edges[token][1:])))
+            for token, unit in self.skeletons.items()
+        }
+        absent = [key for key in self.absent if key not in self.units]
+        payload = pickle.dumps((skeletons, groups, absent, list(self.imports), self.sources), 5)
         handles = {key: handle for unit in pinned for key, handle in unit.handles.items()}
         return Capture(
             payload,
@@ -230,6 +260,16 @@ class _Walk:
             pinned,
             frozenset(self._lasting()),
         )
+
+    def _stands_alone(self, key: Key) -> bool:
+        unit = self.units.get(key)
+        return unit is not None and not (unit.mutable or unit.definitions)
+
+    def _lateness(self, keys: list[Key]) -> int:
+        """Unpickling an object may run its class's code, so what that reads must come first."""
+        mutable = [self.units[key] for key in keys if self.units[key].mutable]
+        tokens = [token for unit in mutable for token in unit.definitions]
+        return 1 + len(self._reach(*tokens)) if mutable else 0
 
     def _lasting(self) -> set[str]:
         """What classes and nested functions read, and all that costs nothing to keep fresh."""
@@ -287,7 +327,7 @@ def _cell_classes() -> list[str]:
 
 
 def _is_ipython(name: str) -> bool:
-    return name in ("In", "Out", "exit", "quit", "open")
+    return name.startswith("_") or name in ("In", "Out", "exit", "quit", "open")
 
 
 def capture(
@@ -304,15 +344,12 @@ def capture(
     The globals in `also` go too. Those in `optional` are left out if they can't be pickled. With
     `remember`, a global keeps its version from one capture to the next until it changes.
     """
+    __tracebackhide__ = True
     with lock:
         walk = _Walk(options, remember, optional.__contains__)
+        walk.homes = units.homes
         walk.add(ROOT, walk._pack(root, subject))
-        walk.run()
-        walk.optional = bool
-        for name in (*also, *(_cell_classes() if walk.unpickles else ())):
-            walk.add_global(MAIN, name, "the initializer", optional=True)
-        walk.run()
-        return walk.finish()
+        return walk.run(also)
 
 
 def capture_definitions(
@@ -330,8 +367,7 @@ def capture_definitions(
         walk = _Walk(options, remember, optional, follow_globals, skip)
         walk.seen.update(skip_units)
         walk.todo += needed.items()
-        walk.run()
-        return walk.finish()
+        return walk.run()
 
 
 def current_version(name: str) -> object:

@@ -70,7 +70,7 @@ def _without_subclass_hooks(
     bases: tuple[type, ...], spare: Callable[[type], bool]
 ) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
-        for base in (ancestor for base in bases for ancestor in base.__mro__):
+        for base in (ancestor for each in bases for ancestor in each.__mro__):
             hook = vars(base).get("__init_subclass__")
             if isinstance(hook, classmethod) and not spare(base):
                 remove(base, "__init_subclass__")

@@ -1,7 +1,9 @@
 """Turns a failure to pickle or unpickle into an error that names the culprit."""
 
 import collections
+import contextlib
 import errno
+import functools
 import itertools
 import reprlib
 import types
@@ -15,8 +17,11 @@ IN_AN_INITIALIZER = "create it in an initializer or inside the function"
 IN_THE_TASK = "create it in the worker, and send only what is needed to do so"
 PLAIN_DATA = "return plain data in its place"
 
+_PLUMBING = "mpnb.", "cloudpickle."
 _MAX_DEPTH = 12
 _MAX_CHILDREN = 10_000
+_MAX_SUSPECTS = 4
+_MAX_TRIED = 100
 
 
 def unsendable(subject: str, obj: object, error: BaseException, advice: str) -> BaseException:
@@ -30,7 +35,7 @@ def unsendable(subject: str, obj: object, error: BaseException, advice: str) -> 
     failure = SerializationError(
         f"{subject}, {link} is a `{name.removeprefix('__main__.')}`; {advice} ({summarize(error)})"
     )
-    failure.__cause__ = error
+    failure.__cause__ = _from_the_users_frame(error)
     return failure
 
 
@@ -38,8 +43,15 @@ def unloadable(subject: str, error: BaseException) -> BaseException:
     if _speaks_for_itself(error):
         return error
     failure = SerializationError(f"{subject} could not be unpickled: {summarize(error)}")
-    failure.__cause__ = error
+    failure.__cause__ = _from_the_users_frame(error)
     return failure
+
+
+def _from_the_users_frame(error: BaseException) -> BaseException:
+    trace = error.__traceback__
+    while trace and str(trace.tb_frame.f_globals.get("__name__")).startswith(_PLUMBING):
+        trace = trace.tb_next
+    return error.with_traceback(trace)
 
 
 def summarize(error: BaseException) -> str:
@@ -79,20 +91,20 @@ def short_repr(obj: object) -> str:
 def _descend(obj: object) -> tuple[str, object]:
     """The path to the innermost object that does not pickle, and that object."""
     seen = {id(obj)}
-    paths = collections.deque([("", obj, 0)])
+    paths = [("", obj, 0)]
     deepest = "", obj
     while paths:
         path, obj, depth = paths.pop()
-        if _fails_alone(obj):
-            return path, obj
         deepest = path, obj
-        if depth < _MAX_DEPTH:
-            for step, child in itertools.islice(_children(obj), _MAX_CHILDREN):
-                if type(child) not in ATOMS and id(child) not in seen and _fails(child):
-                    seen.add(id(child))
-                    paths.append((path + step, child, depth + 1))
-                    if len(paths) > 3:
-                        break
+        # A part that fails only because it leads back up is not the cause, so try a few.
+        failing = ((step, child) for step, child in _children(obj) if _fails(child))
+        suspects = list(itertools.islice(failing, _MAX_SUSPECTS))
+        if not suspects:
+            break
+        for step, child in reversed(suspects):
+            if id(child) not in seen and depth < _MAX_DEPTH and len(seen) < _MAX_TRIED:
+                seen.add(id(child))
+                paths.append((path + step, child, depth + 1))
     return deepest
 
 
@@ -106,25 +118,31 @@ def _fails(obj: object) -> bool:
     return False
 
 
-def _fails_alone(obj: object) -> bool:
-    """Whether it fails with no part to blame; a part that only leads back up is not the cause."""
-    return not any(
-        type(child) not in ATOMS and _fails(child)
-        for _, child in itertools.islice(_children(obj), _MAX_CHILDREN)
-    )
+def _children(obj: Any) -> list[tuple[str, object]]:
+    children: list[tuple[str, object]] = []
+    with contextlib.suppress(Exception):  # The object's own code may fail in any way.
+        children += itertools.islice(_parts(obj), _MAX_CHILDREN)
+    return [(step, child) for step, child in children if type(child) not in ATOMS]
 
 
-def _children(obj: Any) -> Iterator[tuple[str, object]]:
+def _parts(obj: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(type(obj).__reduce__, types.FunctionType):
+        obj.__reduce__()  # If this refuses, no part is to blame.
     if isinstance(obj, dict):
         yield from ((f"[{short_repr(key)}]", value) for key, value in list(obj.items()))
     elif isinstance(obj, list | tuple | set | frozenset | collections.deque):
         yield from ((f"[{index}]", value) for index, value in enumerate(obj))
     elif isinstance(obj, types.MethodType):
         yield ".__self__", obj.__self__
-    names = [*getattr(obj, "__dict__", ())]
-    names += [name for base in type(obj).__mro__ for name in vars(base).get("__slots__", ())]
-    if hasattr(obj, "func") and hasattr(obj, "keywords"):
-        names += ["func", "args", "keywords"]
-    for name in names:
-        if not name.startswith("__"):
-            yield f".{name}", getattr(obj, name, None)
+    elif isinstance(obj, functools.partial):
+        yield from ((f".{name}", getattr(obj, name)) for name in ("func", "args", "keywords"))
+    elif isinstance(obj, BaseException):
+        yield ".args", obj.args
+    # What pickle would take: a dict, or a pair of them if there are slots.
+    try:
+        state = obj.__getstate__()
+    except TypeError:  # It is built on a C type.
+        state = vars(obj)
+    for attributes in state if isinstance(state, tuple) else [state]:
+        if isinstance(attributes, dict):
+            yield from ((f".{name}", value) for name, value in attributes.items())

@@ -86,6 +86,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def carry(self, handle: Handle) -> int:
         """Send a descriptor with the message. `Handle.find` takes the key that this returns."""
+        if self.by_value:
+            raise pickle.PicklingError("it works only among the processes of one host")
         self.handles[handle.key] = handle
         return handle.key
 
@@ -96,7 +98,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _keep(self, snapshot: regions.Snapshot) -> None:
         self.snapshots.append(snapshot)
-        self.carry(snapshot.block.handle)
+        self.handles[snapshot.block.handle.key] = snapshot.block.handle
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -105,11 +107,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             reducer = _reducers[kind]
         except KeyError:
-            if kind in _cell_reducers:
-                reducer = _cell_reducers[kind]
-            else:
-                table = _cell_reducers if definitions.is_definition(kind) else _reducers
-                reducer = table[kind] = _reducer_for(kind)
+            reducer = _reduce_new_kind
         except TypeError:  # A metaclass can make a class unhashable.
             reducer = None
         return reducer(self, obj) if reducer else NotImplemented
@@ -142,6 +140,13 @@ def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
     token = definitions.token_of(obj)
     encoder.definitions[token] = obj
     return definitions.find, (token,)
+
+
+def _reduce_new_kind(encoder: Encoder, obj: Any) -> Any:
+    kind = type(obj)
+    table = _cell_reducers if definitions.is_definition(kind) else _reducers
+    reducer = table[kind] if kind in table else table.setdefault(kind, _reducer_for(kind))
+    return reducer(encoder, obj) if reducer else NotImplemented
 
 
 def _reducer_for(kind: type) -> Reducer | None:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpnb._os.handles import Handle
-from mpnb._wire import capture, modules, overlays, settings
+from mpnb._wire import capture, modules, overlays, settings, units
 from mpnb._wire.restore import Restored
 
 _MUTABLE = (list, dict)
@@ -49,15 +49,18 @@ class Environment:
             for name, each in self._modules.items()
             for path, unit in each.units.items()
         }
-        units = list(self.units.values())
-        needed = {token: obj for unit in units for token, obj in unit.definitions.items()}
+        values_held = list(self.units.values())
+        needed = {token: obj for unit in values_held for token, obj in unit.definitions.items()}
+        units.homes.clear()  # A child builds the patches before it lays the modules' values over.
         self._patches = capture.capture_definitions(needed, optional=bool, remember=True)
         self._checks += self._patches.checks
         self.units |= {str(name): unit for (_, _, name), unit in self._patches.units.items()}
         by_name = {name: each.overlay for name, each in self._modules.items()}
         self.payload = pickle.dumps((values, by_name, needed and self._patches.payload), 5)
-        self.handles = [handle for unit in units for handle in unit.handles.values()]
+        self.handles = [handle for unit in values_held for handle in unit.handles.values()]
         self.handles += self._patches.handles
+        for each in self._modules.values():
+            units.homes.update(each.homes())
 
     def _watch_modules(self, earlier: "Environment | None") -> dict[str, modules.Watched]:
         self._libraries: set[str] = earlier._libraries if earlier else set()

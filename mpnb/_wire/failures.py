@@ -23,7 +23,7 @@ Frame = tuple[str, str, int, str, Place]  # File, function, its first line, modu
 Failure = tuple[Packed | None, str, list[Frame], list[str], dict[str | int, Any]]
 
 
-def pack_failure(encoder: Encoder, error: BaseException, depth: int = 0) -> Failure:
+def pack_failure(encoder: Encoder, error: BaseException, above: tuple[int, ...] = ()) -> Failure:
     """Never raises: an exception that can't be pickled still gives its type and message."""
     summary = diagnose.summarize(error)
     packed = None
@@ -37,10 +37,11 @@ def pack_failure(encoder: Encoder, error: BaseException, depth: int = 0) -> Fail
         links["__context__"] = error.__context__
     if isinstance(error, BaseExceptionGroup):
         links.update(enumerate(error.exceptions))
+    above += (id(error),)  # The links may form a cycle.
     linked = {
-        name: pack_failure(encoder, other, depth + 1)
+        name: pack_failure(encoder, other, above)
         for name, other in links.items()
-        if other is not None and depth < _MAX_CHAIN
+        if other is not None and id(other) not in above and len(above) <= _MAX_CHAIN
     }
     notes = [str(note) for note in getattr(error, "__notes__", ())]
     return packed, summary, _frames(error.__traceback__), notes, linked

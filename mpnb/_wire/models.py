@@ -43,7 +43,7 @@ def _reduce_script(encoder: Encoder, script: Any) -> Any:
     """The archive holds copies of the tensors, so the real ones go beside it."""
     archive = io.BytesIO()
     torch.jit.save(script, archive)
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     if isinstance(script, Module):
         tensors.update(script.named_parameters(remove_duplicate=False))
         tensors.update(script.named_buffers(remove_duplicate=False))
@@ -58,6 +58,12 @@ def _script(archive: bytes, tensors: dict[str, torch.Tensor]) -> Any:
     return script
 
 
+def _reduce_generator(encoder: Encoder, generator: torch.Generator) -> Any:
+    is_global = generator is torch.default_generator
+    return (getattr, (torch, "default_generator")) if is_global else NotImplemented
+
+
+register(torch.Generator, _reduce_generator)
 register(Module, _reduce_module)
 register(Optimizer, _reduce_optimizer)
 register(torch.jit.ScriptModule, _reduce_script)

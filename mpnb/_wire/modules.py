@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from mpnb._wire import capture, definitions, units
 from mpnb._wire.encoder import ATOMS, Packed
-from mpnb._wire.units import Check, Unit
+from mpnb._wire.units import Check, Home, Unit
 
 Path = tuple[str, ...]  # Attribute names, from the module down.
 
@@ -90,20 +90,27 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
         for base in kind.__mro__
     ):
         return True
-    elif is_record(value):
+    elif _is_record(value):
         parts = vars(value).values()
     else:
         return False
     return all(_is_plain(part, depth + 1) for part in parts)
 
 
-def is_record(value: Any) -> bool:
+def _is_record(value: Any) -> bool:
     kind = type(value)
     return hasattr(value, "__dict__") and (
         issubclass(kind, types.SimpleNamespace | argparse.Namespace)
         or dataclasses.is_dataclass(kind)
         or is_users(sys.modules.get(kind.__module__))
     )
+
+
+def is_container(value: Any) -> bool:
+    """Whether a child can update it in place."""
+    if isinstance(value, list | dict | set):
+        return True
+    return _is_record(value) and not isinstance(value, (*definitions.KINDS, enum.Enum))
 
 
 def members(owner: Any, home: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -209,6 +216,13 @@ class Watched:
                     self._data.append(value)
                 elif unit.mutable:
                     self.checks.append(functools.partial(unit.matches, value))
+
+    def homes(self) -> dict[int, Home]:
+        return {
+            id(unit.value): Home(self.module.__name__, path[0])
+            for path, unit in self.units.items()
+            if len(path) == 1 and is_container(unit.value)
+        }
 
     def was_reloaded(self) -> bool:
         codes = map(_code_of, self.functions.values())

@@ -3,6 +3,8 @@
 import functools
 import io
 import pickle
+import pkgutil
+import random
 import sys
 import types
 import typing
@@ -48,6 +50,15 @@ def _sentinels(module_count: int) -> dict[int, tuple[types.ModuleType, str]]:
     return found
 
 
+def reduce_generator(generator: object, function: str) -> Any:
+    """A library's global random generator stands for the receiver's own, which is seeded there.
+
+    `from random import randint` gives a method of it. `function` names another such method.
+    """
+    is_global = generator is pkgutil.resolve_name(function).__self__
+    return (pkgutil.resolve_name, (f"{function}.__self__",)) if is_global else NotImplemented
+
+
 def _reduce_stream(stream: Any) -> Any:
     for name in ("stdout", "stderr"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
@@ -71,7 +82,14 @@ def _reduce_exception(error: BaseException) -> Any:
     slots = object.__getstate__(error)
     if isinstance(slots, tuple):
         state = [{**(slots[0] or {}), **slots[1]}]
+    if state and kind.__setstate__ is builtin.__setstate__:
+        state += None, None, _set_fields
     return _make_exception, (kind, builtin, arguments), *state
+
+
+def _set_fields(error: BaseException, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        object.__setattr__(error, name, value)  # It may be a frozen dataclass.
 
 
 def _make_exception(kind: type, builtin: Any, arguments: tuple[Any, ...]) -> Any:
@@ -97,6 +115,7 @@ def _reduce_weak_dictionary(mapping: Any) -> Any:
 _REDUCERS: dict[Any, Callable[[Any], Any]] = {
     io.TextIOWrapper: _reduce_stream,
     functools.cached_property: lambda p: (_make_cached_property, (p.func, p.attrname)),
+    random.Random: lambda generator: reduce_generator(generator, "random:seed"),
     weakref.ref: lambda ref: (_weak_reference, (ref(),)),
     weakref.WeakKeyDictionary: _reduce_weak_dictionary,
     weakref.WeakValueDictionary: _reduce_weak_dictionary,

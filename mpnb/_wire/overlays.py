@@ -1,7 +1,6 @@
 """A child imports one of the user's modules, and then lays the notebook's state over it."""
 
 import contextlib
-import enum
 import importlib
 import marshal
 import sys
@@ -9,7 +8,7 @@ import types
 from typing import Any
 
 from mpnb._wire import definitions, diagnose, imports, modules
-from mpnb._wire.encoder import ATOMS, unpack
+from mpnb._wire.encoder import unpack
 from mpnb._wire.modules import Overlay, Path
 
 _overlays: dict[str, Overlay] = {}
@@ -128,16 +127,14 @@ def _import_users_of(name: str) -> None:
 
 def _assign(owner: Any, name: str, value: Any) -> None:
     """Update a container in place, since other modules may have imported it by name."""
-    old = vars(owner).get(name)
-    if type(old) is not type(value) or type(old) in ATOMS or old is value:
+    old: Any = vars(owner).get(name)
+    if type(old) is not type(value) or old is value or not modules.is_container(old):
         definitions.assign(owner, name, value)
     elif isinstance(old, list):
         old[:] = value
     elif isinstance(old, dict | set):
         old.clear()
         old.update(value)
-    elif modules.is_record(old) and not isinstance(old, (*definitions.KINDS, enum.Enum)):
+    else:
         vars(old).clear()
         vars(old).update(vars(value))
-    else:
-        definitions.assign(owner, name, value)

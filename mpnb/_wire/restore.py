@@ -86,8 +86,8 @@ class Restored:
                 importlib.import_module(module)
         for token in self._skeletons:
             self._build(token)
-        while self._waiting:
-            self._assign_group(next(iter(self._waiting)))
+        for key in list(self._waiting):
+            self._assign_group(key)
         for _, space, name in () if self._only_missing else absent:
             if _applied(space).pop(name, None):
                 definitions.namespace(space).pop(str(name), None)
@@ -96,16 +96,16 @@ class Restored:
         if token in self.definitions or token not in self._skeletons:
             return self.definitions.get(token)
         obj = definitions.known(token)
-        keys = sorted(self._attributes[token], key=lambda key: key[2] != FIXED)
+        skeleton, simple_globals = self._skeletons[token]
         if obj is None:
-            obj = definitions.build(token, *_load(self._skeletons[token]))
+            obj = definitions.build(token, *_load(skeleton))
         elif self._only_missing:
-            for key in keys:
+            for key in self._attributes[token]:
                 self._waiting.pop(key, None)
         self.definitions[token] = obj
         if not self._only_missing:
             definitions.received.add(token)
-        for key in keys:
+        for key in (ATTRIBUTE, token, FIXED), *simple_globals:
             self._assign_group(key)
         return obj
 

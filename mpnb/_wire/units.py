@@ -8,10 +8,11 @@ import logging
 import operator
 import pathlib
 import pickle
+import pkgutil
 import re
 import types
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpnb._os import segments
 from mpnb._wire import definitions
@@ -68,15 +69,32 @@ def unchanged(mapping: Mapping[Any, Any]) -> Check:
     return lambda: len(mapping) == size and all(map(operator.is_, list(mapping.values()), values))
 
 
+class Home(NamedTuple):
+    """Where one of the user's modules keeps an object. It unpickles as that module's object."""
+
+    module: str
+    name: str
+
+    def __reduce__(self) -> Any:
+        return pkgutil.resolve_name, (f"{self.module}:{self.name}",)
+
+
+# By id. After `from config import settings`, both names must still mean one object in a child.
+homes: dict[int, Home] = {}
+
+
 class Unit:
     """One value, packed. It holds everything that the packed form refers to."""
 
-    def __init__(self, value: Any, options: Mapping[str, bool], fixed: bool = False) -> None:
+    def __init__(
+        self, value: Any, options: Mapping[str, bool], fixed: bool = False, home: Home | None = None
+    ) -> None:
         self.value = value
-        self.mutable = not (fixed or is_immutable(value))
+        self.home = home
+        self.mutable = not (fixed or home or is_immutable(value))
         self.options = options
         encoder = Encoder(Travel.STARTED, **options)
-        self.packed = encoder.pack(value)
+        self.packed = encoder.pack(home or value)
         self.handles = encoder.handles
         self.snapshots = encoder.snapshots
         self.definitions = encoder.definitions

@@ -114,7 +114,12 @@ def is_exported(tensor: Any) -> bool:
 
 def torch_shares(storage: Any) -> bool:
     """Whether torch itself put this storage in shared memory."""
-    return bool(_torch().UntypedStorage.is_shared(storage))
+    if not _torch().UntypedStorage.is_shared(storage):
+        return False
+    try:  # torch also says so of a file that is mapped privately, which has neither of these.
+        return bool(storage._get_shared_fd() >= 0 or storage.filename)
+    except RuntimeError:  # The file_system strategy.
+        return True
 
 
 def shared_file(storage: Any) -> int | None:

@@ -214,7 +214,7 @@ def test_calls_that_were_never_seen_are_owned_up_to():
 def test_a_pause_between_calls_does_not_count_in_the_time_left():
     again = job(1, started=3600.0, done=0)
     (row,) = scene_of(status(finished(0), again, time=3600.0)).progress
-    assert row.pace == ["100/s", "1.0 s left"]
+    assert row.pace == ["100/s", "1 s left"]
 
 
 def test_other_cells_jobs_are_left_out():

@@ -6,6 +6,8 @@ import pty
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import run_script, user_environment
 
 SCRIPT = """
@@ -21,14 +23,15 @@ print("imported:", list({"IPython", "ipywidgets", "matplotlib"} & sys.modules.ke
 """
 
 
-def test_a_terminal_gets_one_line_that_makes_way_for_output(tmp_path):
+def on_a_terminal(folder, *command):
+    """The lines that stay on the screen. The work is let go once its line has been drawn."""
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-c", SCRIPT.replace("SHOW", "None")]
+    environment = user_environment(IPYTHONDIR=str(folder))
     output = b""
     with (
         open(ours, "rb", buffering=0) as terminal,
         subprocess.Popen(
-            command, cwd=tmp_path, env=user_environment(), stdout=theirs, stderr=theirs
+            [sys.executable, *command], cwd=folder, env=environment, stdout=theirs, stderr=theirs
         ),
         contextlib.suppress(OSError),  # On Linux, the end of a terminal is an error.
     ):
@@ -36,13 +39,19 @@ def test_a_terminal_gets_one_line_that_makes_way_for_output(tmp_path):
         while chunk := terminal.read(4096):
             output += chunk
             if b"gated (map) [--------------------] 0 / 2" in output:
-                (tmp_path / "go").touch()
+                (folder / "go").touch()
+    return [line.rpartition("\r\x1b[K")[2] for line in output.decode().split("\r\n")]
 
-    on_screen = [line.rpartition("\r\x1b[K")[2] for line in output.decode().split("\r\n")]
+
+@pytest.mark.parametrize(
+    ("shell", "imported"), [([], []), (["-m", "IPython", "--no-term-title"], ["IPython"])]
+)
+def test_a_terminal_gets_one_line_that_makes_way_for_output(tmp_path, shell, imported):
+    on_screen = on_a_terminal(tmp_path, *shell, "-c", SCRIPT.replace("SHOW", "None"))
     (final,) = (line for line in on_screen if line.startswith("gated"))
     assert final.startswith("gated (map) 2 / 2, ")
     on_screen.remove(final)
-    assert on_screen == ["item 0", "item 1", "imported: []", ""]
+    assert on_screen == ["item 0", "item 1", f"imported: {imported}", ""]
 
 
 def test_a_pipe_gets_nothing(tmp_path):

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 from mpnb.widgets import text
 from mpnb.widgets.board import Source
@@ -24,7 +24,7 @@ class TerminalScreen:
         self._write = stream.write
         self._lock = threading.RLock()
         self._pid = os.getpid()
-        self._guarded: list[TextIO] = []
+        self._guards: list[tuple[dict[str, Any], object, object]] = []
         self._drawn = False
         self._mid_line = False
         self._exiting = False
@@ -41,19 +41,19 @@ class TerminalScreen:
             line += f" (+{text.plural(len(running) - 1, 'job')})"
         columns = os.get_terminal_size(self._stream.fileno()).columns or 80
         with self._lock:
-            self._guard_streams()
+            if not self._guards:
+                self._guard_streams()
             if not self._mid_line and not self._exiting:
                 self._put(ERASE + line[: columns - 1])
                 self._drawn = True
 
     def finish(self, scene: Scene) -> None:
         with self._lock:
-            if self._guarded and not self._mid_line:
+            if self._guards and not self._mid_line:
                 lines = (progress_line(row, scene.missed_calls) for row in scene.progress)
                 self._put(ERASE + "".join(f"{line}\n" for line in lines))
             self._drawn = False
-            while self._guarded:
-                vars(self._guarded.pop()).pop("write", None)
+            self._unguard_streams()
         atexit.unregister(self._exit)
 
     def _exit(self) -> None:
@@ -73,12 +73,21 @@ class TerminalScreen:
         self._stream.flush()
 
     def _guard_streams(self) -> None:
-        for stream in (self._stream, sys.stdout):
+        for stream in {self._stream, sys.stdout}:
             # Shadowing the method also reaches loggers, which hold the stream itself.
             with suppress(AttributeError, TypeError, ValueError):
-                if stream.isatty() and "write" not in vars(stream):
-                    vars(stream)["write"] = self._erasing(stream.write)
-                    self._guarded.append(stream)
+                if stream.isatty():
+                    before, guard = vars(stream).get("write"), self._erasing(stream.write)
+                    vars(stream)["write"] = guard
+                    self._guards.append((vars(stream), before, guard))
+
+    def _unguard_streams(self) -> None:
+        for attributes, before, guard in self._guards:
+            # IPython shadows it too, for the length of a cell, and may have replaced ours.
+            if attributes.get("write") is guard:
+                del attributes["write"]
+                attributes.update({"write": before} if before else {})
+        self._guards.clear()
 
     def _erasing(self, write: Callable[[str], int]) -> Callable[[str], int]:
         def erase_and_write(output: str) -> int:

@@ -13,12 +13,12 @@ def size(nbytes: float) -> str:
 
 
 def duration(seconds: float) -> str:
-    """0.25 -> "250 ms", 75 -> "1 min 15 s"."""
+    """0.25 -> "250 ms", 2.0 -> "2.0 s", 2 -> "2 s", 75 -> "1 min 15 s"."""
     if seconds < 0.0005:
         return "0 s"
     if seconds < 0.9995:
         return f"{seconds * 1000:.0f} ms"
-    if seconds < 9.95:
+    if seconds < 9.95 and not isinstance(seconds, int):
         return f"{seconds:.1f} s"
     minutes, seconds = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)

@@ -1,6 +1,11 @@
 """The magics, in a real kernel."""
 
+import re
+from pathlib import Path
+
 import pytest
+
+from tests.support import ROOT
 
 
 @pytest.fixture
@@ -162,3 +167,10 @@ def test_unloading_and_reloading_leave_nothing_behind(fresh_kernel):
     assert run("str(hooks) == was").result == "True"
     run("while psutil.Process().children(): time.sleep(0.01)")
     run("while 'mpnb-views' in str(threading.enumerate()): time.sleep(0.01)")
+
+
+def test_the_manuals_examples_run(shell):
+    pages = (ROOT / "docs" / name for name in ("dashboard.md", "magics.md"))
+    examples = re.findall(r"```python\n(.*?)```", "".join(map(Path.read_text, pages)), re.DOTALL)
+    assert [shell.run(example).result for example in examples][-1] == "[9, 16]"
+    assert shell.run("results, sums, job.get()[3]").result == "([1025, 82], [3, 3], 3)"

@@ -48,8 +48,9 @@ class Tally:
             state = "cancelled" if self.cancelled else "failed" if self.failed else "done"
         counts = self.total, self.done, self.failed, running
         times = self.started, self.finished
-        what = self.job, self.name, self.kind
-        return JobStatus(*what, state, *counts, *times, self.background, self.calls)
+        return JobStatus(
+            self.job, self.name, self.kind, state, *counts, *times, self.background, self.calls
+        )
 
     def absorb(self, later: "Tally") -> None:
         """Count another ended job as part of this one."""

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from mpnb._engine.scheduler import Job, Loss, Scheduler, State
+from mpnb._engine.transport import Transport
 
 
 class World:
@@ -13,7 +14,7 @@ class World:
 
     def __init__(self, seed, size=None, max_tasks=None):
         self.random = random.Random(seed)
-        self.scheduler = Scheduler(self, size or self.random.randint(1, 4), max_tasks, 0.02)
+        self.scheduler = Scheduler(self, size or self.random.randint(1, 4), max_tasks, Transport)
         self.now = 0.0
         self.jobs = []
         self.running = {}  # By seat: the batch, its last begun item, and where it will stop.

@@ -47,7 +47,7 @@ class Engine:
         """In the caller's thread. Nothing starts until `launch`."""
         self.driver = driver.current()
         self.transport = transport
-        self.scheduler = Scheduler(self, size, max_tasks, transport.batch_seconds)
+        self.scheduler = Scheduler(self, size, max_tasks, transport)
         self.seed = seed
         self.route = Route()
         self.callbacks = Callbacks()

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 OVERDUE = 2.5  # Times the length that a batch is meant to have.
-SPLIT_ABOVE_SECONDS = 0.0005  # Sharing less work than this among workers costs more than it saves.
 GRACE_SECONDS = 0.05  # For a cancelled batch to deliver its finished items.
 MAX_BATCH = 1 << 17
 MAX_FALSE_STARTS = 3
@@ -89,6 +88,11 @@ class Loss(enum.Enum):
     TIMED_OUT = "it ran past its deadline"
 
 
+class Pace(Protocol):
+    batch_seconds: float  # How long a batch should take.
+    split_seconds: float  # Less work than this goes to one worker.
+
+
 class Effects(Protocol):
     """None of these may call back into the scheduler, other than `cancel` from `lose`."""
 
@@ -110,13 +114,11 @@ class Effects(Protocol):
 
 
 class Scheduler:
-    def __init__(
-        self, effects: Effects, size: int, max_tasks: int | None, batch_seconds: float
-    ) -> None:
+    def __init__(self, effects: Effects, size: int, max_tasks: int | None, pace: Pace) -> None:
         self.effects = effects
         self.size = size
         self.max_tasks = max_tasks
-        self.batch_seconds = batch_seconds
+        self.pace = pace
         self.seats = [Seat(index) for index in range(size)]
         self.ready: list[Job] = []  # Jobs with pending items, oldest first.
         self.outstanding = 0
@@ -293,8 +295,8 @@ class Scheduler:
             return 1
         seconds = max(job.item_seconds, 1e-9)
         # Batches shrink towards the end, so that the workers finish together.
-        share = max(waiting / (2 * self.size), SPLIT_ABOVE_SECONDS / seconds)
-        return max(1, int(min(self.batch_seconds / seconds, share, MAX_BATCH)))
+        share = max(waiting / (2 * self.size), self.pace.split_seconds / seconds)
+        return max(1, int(min(self.pace.batch_seconds / seconds, share, MAX_BATCH)))
 
     def _send_next(self, seat: Seat, now: float) -> None:
         job = self.ready[0]
@@ -316,7 +318,7 @@ class Scheduler:
         job.batches.append(batch)
         batch.stop = self.effects.run(batch)
         if batch.stop - first > 1:
-            batch.hurry_at = now + OVERDUE * self.batch_seconds
+            batch.hurry_at = now + OVERDUE * self.pace.batch_seconds
             self.alarm = min(self.alarm, batch.hurry_at)
         return batch.stop
 

@@ -7,7 +7,7 @@ for module in (
     "threadpoolctl",
     "torch.nn.parallel",
     "mpnb._wire.arrays",
-    "mpnb._wire.tensors",
+    "mpnb._wire.models",
     "mpnb._worker.bootstrap",
     "mpnb._worker.process",
     "mpnb._worker.tasks",

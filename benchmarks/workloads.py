@@ -227,7 +227,7 @@ def ddp_step(rank: int, port: int, done: torch.Tensor) -> None:
     optimizer.step()
     done[rank] = 1
     # Without torch's exit deadlock, which a preloaded fork server runs into.
-    globals()["kept"] = net, dist.group.WORLD
+    KEPT.append((net, dist.group.WORLD))
 
 
 def produce(queue: Any, finished: Any, count: int, tensors: bool) -> None:
@@ -248,6 +248,7 @@ class Pictures(torch.utils.data.Dataset[Any]):
 
 
 torch.manual_seed(0)
+KEPT: list[Any] = []
 MODEL = make_net(512)
 TABLE = np.arange(8 * MIB, dtype=np.float64)
 

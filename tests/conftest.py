@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mpnb
-from mpnb._os import forkserver, segments
+from mpnb._os import forkserver, segments, writes
 from tests.support import Flag, Kernel, is_gone, wait_until
 
 
@@ -58,6 +58,7 @@ def warm_server():
     from multiprocessing import resource_tracker
 
     resource_tracker.ensure_running()
+    writes.watch(0, 0)
     with contextlib.suppress(ImportError):
         from jupyter_core.utils import ensure_event_loop
 

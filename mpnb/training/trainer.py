@@ -1,0 +1,132 @@
+"""What a worker does: an ordinary training loop, on weights that others are changing too."""
+
+import contextlib
+import copy
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+import mpnb
+from mpnb.training.batches import Batches
+
+Mode = Literal["lock-free", "locked", "averaging"]
+Weights = dict[str, Any]
+Task = tuple[range, float] | None  # Batch numbers and a learning rate, or None to measure.
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to train, and how. Each worker gets a copy, in which the model's weights are shared."""
+
+    model: torch.nn.Module
+    loss: Callable[..., torch.Tensor]
+    batches: Batches
+    optimizer: Callable[..., torch.optim.Optimizer]
+    metric: Callable[[Any], Any] | None
+    mode: Mode
+    average_every: int
+
+
+class Report(NamedTuple):
+    """One worker's account of some updates. `loss` and `staleness` are sums over them."""
+
+    worker: int
+    updates: int
+    loss: float
+    staleness: int
+    seconds: float
+    weights: Weights | None  # Of the private copy, when averaging.
+
+
+class Score(NamedTuple):
+    """The shared model at one moment, and the seconds that it took to measure."""
+
+    time: float
+    updates: int
+    metric: float | None
+    cost: float
+
+
+class Trainer:
+    def __init__(self, recipe: Recipe, counts: NDArray[np.int64], lock: Any) -> None:
+        self.recipe = recipe
+        self.index = mpnb.worker().index
+        self.counts = counts  # Updates by worker. Each writes only its own, so none is lost.
+        self.lock = lock or contextlib.nullcontext()
+        self.private = recipe.mode == "averaging"
+        self.model = copy.deepcopy(recipe.model) if self.private else recipe.model
+        self.frozen = copy.deepcopy(recipe.model).eval() if recipe.metric else None
+        # The gradients and the optimizer's state are this worker's own.
+        self.optimizer = recipe.optimizer(self.model.parameters())
+        self.first_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def train(self, numbers: range, lr: float) -> Report:
+        for group, first in zip(self.optimizer.param_groups, self.first_lrs, strict=True):
+            group["lr"] = lr * (first / self.first_lrs[0])
+        began, total_loss, staleness = time.monotonic(), 0.0, 0
+        if self.private:
+            self.model.load_state_dict(self.recipe.model.state_dict())
+        seen = self.updates_by_others()
+        for number in numbers:
+            *inputs, target = self.recipe.batches[number]
+            self.optimizer.zero_grad()
+            if not self.private:
+                seen = self.updates_by_others()
+            loss = self.recipe.loss(self.model(*inputs), target)  # Reads the weights.
+            total_loss += _finite(loss.item(), number, lr)
+            loss.backward()
+            with self.lock:
+                staleness += self.updates_by_others() - seen
+                self.optimizer.step()  # Writes the weights.
+                self.counts[self.index] += 1
+        weights = self.model.state_dict() if self.private else None
+        seconds = time.monotonic() - began
+        return Report(self.index, len(numbers), total_loss, staleness, seconds, weights)
+
+    def updates_by_others(self) -> int:
+        return int(self.counts.sum() - self.counts[self.index])
+
+    def measure(self) -> Score:
+        now, updates, value = time.monotonic(), int(self.counts.sum()), None
+        if self.recipe.metric and self.frozen is not None:
+            # On a copy, so that the weights hold still and the metric can't disturb training.
+            self.frozen.load_state_dict(self.recipe.model.state_dict())
+            with torch.no_grad():
+                value = _one_number(self.recipe.metric(self.frozen))
+        return Score(now, updates, value, time.monotonic() - now)
+
+
+def _finite(loss: float, number: int, lr: float) -> float:
+    if not math.isfinite(loss):
+        raise FloatingPointError(
+            f"the loss is {loss} at batch {number:,}. Check the data, or try a learning rate "
+            f"below {lr:.3g}"
+        )
+    return loss
+
+
+def _one_number(value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"metric must return one number, not a {type(value).__name__}") from None
+
+
+# The pool's initializer and its task. A worker keeps its trainer from one task to the next.
+
+_trainer: Trainer
+
+
+def set_up(recipe: Recipe, counts: NDArray[np.int64], lock: Any) -> None:
+    global _trainer
+    _trainer = Trainer(recipe, counts, lock)
+
+
+def perform(task: Task) -> Report | Score:
+    return _trainer.measure() if task is None else _trainer.train(*task)

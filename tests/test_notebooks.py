@@ -1,0 +1,113 @@
+"""Every notebook runs in a real kernel, with its exercise's solution, and its claims hold.
+
+No claim here is about speed.
+"""
+
+import re
+
+import nbformat
+import pytest
+
+from tests.support import ROOT
+
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+SOLUTION = re.compile(r"<details>.*?```python\n(.*?)```", re.DOTALL)
+PATIENCE = 600  # Seconds.
+
+# Expressions that must be true in the kernel once the notebook has run.
+CLAIMS = {
+    "01_quickstart": [
+        "len(nets) == 20 and all(type(net) is Net for net in nets)",
+        "accuracy(nets[best], test) > 0.93",
+        "scores[:, 2].min() > scores[:, 0].max()",  # The learning rate matters more than width.
+    ],
+    "02_pool": [
+        "{'slow', 'quick'} < set(arrivals) and ValueError in map(type, arrivals)",
+        "orders['map'] == orders['imap'] == sorted(orders['imap_unordered'])",
+        "finished['stock, with alone'] < 4",
+        "finished['stock, close and join'] == finished['mpnb, with alone'] == 4",
+        # The busier worker's share of the ten tasks.
+        "max(map(who[2].count, (0, 1))) >= 6",
+        "5 in [max(map(who[size].count, (0, 1))) for size in (1, 5)]",
+    ],
+    "03_start_methods": [
+        "'sees: changed' in inherited['fork']",
+        "all('sees: original' in inherited[method] for method in ('spawn', 'forkserver'))",
+        "'bootstrapping phase' in output and 'exit code: 1' in output",
+        "'AttributeError' in under_spawn and 'HUNG' in under_spawn",
+        "under_fork.split() == ['[9]', '[9]']",
+        "'HUNG' in after_fork and 'released' in after_fork and 'got it' not in after_fork",
+        "(before, after) == ([9], ['the new version'])",
+        "'got it' in run(mended)",
+    ],
+    "04_tensors_and_queues": [
+        "tensor.is_shared() and tensor[0] == 99 and numbers[0] == 0",
+        "locked == [2 * STEPS] * 4 and min(unlocked) < 2 * STEPS",
+        "grads == {'stock': None, 'mpnb': None}",
+        "isinstance(received['stock'], OSError) and received['mpnb'].tolist() == [1, 1, 1]",
+        "[name for name, seen in late.items() if seen] == ['stock Queue']",
+        "read == {False: [4] * 5, True: [0, 1, 2, 3, 4]}",
+    ],
+    "05_dataloader": [
+        "careless == [16, 16, 16, 4] and careful == [16] * 4",
+        "torch.equal(first, second)",
+    ],
+    "06_spawn_and_ddp": [
+        "[each['data'] for each in pair] == [data, data] and alone[0]['pid'] != os.getpid()",
+        "sums == [[3, 30], [3, 30]]",
+        "distance(parallel, single) < 1e-9 and distance(by_hand, single) < 1e-9",
+        "distance(model, single) > 0.1 and held_out > 0.75",
+        "batch_norm_gap > 1e-3",
+    ],
+    "07_hogwild": [
+        "all(accuracy(run.model) > 0.9 for run in digit_runs)",
+        "len({run.updates for run in digit_runs}) == 1",
+        "all(error(run.model) < 0.2 for run in [*matrix_runs[:3], doubled])",
+        "error(matrix_runs[3].model) > 0.3",  # Averaging at the same rate is far behind.
+        "playground.state == 'ready'",
+    ],
+    "08_a3c": [
+        "trained_rewards.mean() > 3 * random_rewards.mean()",
+        "all(each[-20:, 1].mean() > 2 * each[:20, 1].mean() for each, _ in results)",
+        "max(made) < counted <= sum(made)",
+        "not other_optimizer.state",
+    ],
+}
+
+
+@pytest.mark.timeout(PATIENCE)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_its_claims_hold(path, fresh_kernel):
+    cells = nbformat.read(path, as_version=4).cells
+    code = [cell.source for cell in cells if cell.cell_type == "code"]
+    solutions = [found for cell in cells for found in SOLUTION.findall(cell.source)]
+    assert solutions
+
+    ran = [fresh_kernel.run(source, timeout=PATIENCE) for source in code + solutions]
+    assert any("image/png" in data for cell in ran for data in cell.displays + _results(cell))
+    # Nothing in red, apart from the note that matplotlib prints at its first ever start.
+    noise = "".join(cell.stderr for cell in ran).splitlines()
+    assert [line for line in noise if "font cache" not in line] == []
+    untrue = [
+        claim for claim in CLAIMS[path.stem] if fresh_kernel.run(f"bool({claim})").result != "True"
+    ]
+    assert not untrue, "".join(cell.stdout for cell in ran)
+
+
+def _results(cell):
+    return [each["data"] for each in cell.contents("execute_result")]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_is_committed_clean_and_its_links_lead_somewhere(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+    prose = "".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    links = re.findall(r"\]\(([\w./]+)\)", prose)
+    assert links
+    assert [link for link in links if not (path.parent / link).exists()] == []
+
+
+def test_every_notebook_has_claims():
+    assert [path.stem for path in NOTEBOOKS] == list(CLAIMS)

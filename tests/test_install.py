@@ -38,7 +38,7 @@ def test_an_installed_copy_runs_a_cell_and_a_script(tmp_path, monkeypatch, sourc
         what = f"git+{project.as_uri()}"
     options = ["--no-deps", "--no-build-isolation", "--target", site]
     call(sys.executable, "-m", "pip", "install", *options, what, cwd=tmp_path)
-    assert (site / "mpnb" / "py.typed").exists()
+    assert (site / "mpnb/py.typed").exists() and (site / "mpnb/widgets/style.css").exists()
 
     home.mkdir()
     monkeypatch.setenv("PYTHONPATH", str(site))

@@ -62,7 +62,7 @@ def test_an_interrupt_stops_only_the_blocking_call(kernel, tmp_path, call, salva
     wait_until((tmp_path / "settled").exists)
     kernel.interrupt()
     assert kernel.finish(cell, 10).error == "KeyboardInterrupt"
-    assert "mpnb/" not in cell.traceback
+    assert cell.traceback.count("mpnb/") <= 1  # IPython always shows the last frame.
     wait_until(lambda: is_gone(pid))
     assert kernel.run("pool.salvage()").result == salvaged
     gate.set()

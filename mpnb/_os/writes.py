@@ -91,7 +91,8 @@ def watch(address: int, nbytes: int) -> Watch | None:
 
 
 def _ioctl(file: Handle, request: int, *numbers: int) -> int:
-    return fcntl.ioctl(file.fd, request, bytearray(struct.pack(f"{len(numbers)}Q", *numbers)))
+    arguments = bytearray(struct.pack(f"{len(numbers)}Q", *numbers))
+    return fcntl.ioctl(file.fd, request, arguments, True)
 
 
 @functools.cache

@@ -1,0 +1,25 @@
+"""The manual's Python examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+def test_examples_run_as_cells(fresh_kernel, page):
+    for example in examples(page):
+        fresh_kernel.run(example)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+def test_links(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []

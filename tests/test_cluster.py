@@ -99,6 +99,15 @@ def test_fewer_workers_get_more_threads(pool):
     assert pool.broadcast(torch.get_num_threads) == [2, 2]
 
 
+def test_devices_are_named_as_each_host_sees_them(client):
+    from mpnb._engine.cluster import ClusterTransport
+
+    transport = ClusterTransport(client)
+    assert transport.device_names("cuda") == ["cuda:0", "cuda:0"]
+    assert transport.device_names([7, "cpu"]) == ["cuda:7", "cpu"]
+    transport.close()
+
+
 def test_ending_a_pool_leaves_the_cluster_as_it_was(client):
     with mpnb.Pool(2, cluster=client) as pool:
         pids = pool.broadcast(os.getpid)
@@ -307,6 +316,12 @@ def test_a_result_that_is_shared_on_its_host_arrives_as_a_copy(notebook):
     """)
 
 
+@pytest.mark.parametrize("make", [lambda: mpnb.Queue(), lambda: mpnb.RawValue("i")])
+def test_a_result_that_only_its_host_can_use_is_refused(pool, make):
+    with pytest.raises(mpnb.SerializationError, match="one host"):
+        pool.apply(make)
+
+
 # Surroundings.
 
 
@@ -322,14 +337,9 @@ def test_the_directory_is_the_notebooks_where_the_host_has_it(pool, client, tmp_
     (its_own,) = set(client.run(os.getcwd).values())
     monkeypatch.chdir(tmp_path)
     assert pool.apply(os.getcwd) == str(tmp_path)
-    monkeypatch.setitem(
-        mpnb._wire.settings.PYTHON,
-        "directory",
-        mpnb._wire.settings.PYTHON["directory"]._replace(probe=lambda: str(tmp_path / "absent")),
-    )
-    monkeypatch.setattr(mpnb._wire.environment, "_with_torch", None)
-    monkeypatch.setattr(mpnb._wire.environment, "_latest", None)
-    assert pool.apply(os.getcwd) == its_own
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getcwd", lambda: str(tmp_path / "absent"))
+        assert pool.apply(lambda: os.getcwd()) == its_own
 
 
 def test_a_users_module_works_on_a_host_that_lacks_its_file(notebook):
@@ -367,6 +377,16 @@ def test_cells_output_and_tracebacks(notebook):
     assert notebook.run("def task(x): return -x\npool.map(task, [1])").result == "[-1]"
 
 
+def test_the_view_has_a_host_column(notebook):
+    cell = notebook.run("""
+        import time
+        with mpnb.Pool(2, cluster=client, show=True) as shown:
+            shown.map(time.sleep, [0.1, 0.1])
+    """)
+    notebook.wait(lambda: any("127.0.0.1" in each.get("text/html", "") for each in cell.displays))
+    assert any(">Host<" in each.get("text/html", "") for each in cell.displays)
+
+
 def test_an_interrupt_stops_the_tasks(notebook):
     cell = notebook.start("""
         import time
@@ -385,14 +405,22 @@ def test_children_die_with_the_notebook(client, tmp_path, direct):
         import os, signal, time, distributed, mpnb
         client = distributed.Client({client.scheduler.address!r}, direct_to_workers={direct})
         pool = mpnb.Pool(2, cluster=client)
-        print(*pool.broadcast(os.getpid), flush=True)
+        pids = pool.broadcast(os.getpid)
         pool.map_async(time.sleep, [3600] * 2)
+        if not (orphan := os.fork()):  # It inherits the notebook's connections, and outlives it.
+            os.closerange(1, 3)
+            time.sleep(100)
+            os._exit(0)
+        print(orphan, *pids, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
     """
     done = run_script(tmp_path, source, check=False)
-    pids = [int(pid) for pid in done.stdout.split()]
-    assert (done.returncode, len(pids)) == (-signal.SIGKILL, 2), done.stderr
-    wait_until(lambda: all(map(is_gone, pids)))
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    orphan, first, second = map(int, done.stdout.split())
+    try:
+        wait_until(lambda: is_gone(first) and is_gone(second))
+    finally:
+        os.kill(orphan, signal.SIGKILL)
 
 
 # Ranks.
@@ -424,6 +452,23 @@ def test_ranks_are_spread_out_and_a_failure_stops_them_all(client, flag):
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=r"1 on 127.0.0.1.*mine"):
         mpnb.spawn(rank, nprocs=2, cluster=client)
     assert is_gone(waiting.pids()[0])
+
+
+def test_an_interrupt_lets_ranks_tidy_up(notebook):
+    cell = notebook.start("""
+        import time
+        def rank(index):
+            try:
+                print("waiting")
+                time.sleep(3600)
+            finally:
+                print("tidied")
+        mpnb.spawn(rank, cluster=client)
+    """)
+    notebook.wait(lambda: cell.stdout)
+    notebook.interrupt()
+    assert notebook.finish(cell).error == "KeyboardInterrupt"
+    assert cell.stdout == "waiting\ntidied\n"
 
 
 def test_ranks_on_several_hosts_are_told_where_to_meet():

@@ -82,19 +82,32 @@ def test_a_worker_that_has_not_started_moves_and_gets_its_data(client):
     wait_until(lambda: spare.pid not in client.run(os.getpid, on_error="ignore").values())
 
 
-def test_a_frozen_dask_worker_does_not_hold_up_the_end(client, flag, monkeypatch):
+def test_data_that_was_on_its_way_to_a_lost_dask_worker_reaches_its_neighbour(client):
+    data = torch.arange(1 << 22)
+    with mpnb.Pool(2, cluster=client) as pool:
+        first = dask_worker_of(pool.broadcast(os.getpid)[0])
+        first.suspend()
+        job = pool.map_async(lambda index: int(data[index]), [-1, -2], return_exceptions=True)
+        first.kill()
+        lost, kept = job.get(60)
+        assert isinstance(lost, mpnb.WorkerDied) and kept == len(data) - 2
+    wait_until(lambda: first.pid not in client.run(os.getpid, on_error="ignore").values())
+
+
+def test_cancelled_work_on_a_frozen_dask_worker_is_left_behind(client, flag, monkeypatch):
     monkeypatch.setattr("mpnb._engine.cluster.link._KILL_SECONDS", 0.1)
     running = flag()
-    pool = mpnb.Pool(1, cluster=client)
-    pool.apply_async(running.set_and_hang)
-    (pid,) = running.wait()
-    frozen = dask_worker_of(pid)
-    frozen.suspend()
-    try:
-        pool.terminate()
-    finally:
-        frozen.resume()
-    wait_until(lambda: is_gone(pid))
+    with mpnb.Pool(1, cluster=client) as pool:
+        job = pool.apply_async(running.set_and_hang)
+        (pid,) = running.wait()
+        frozen = dask_worker_of(pid)
+        frozen.suspend()
+        try:
+            job.cancel()
+            assert dask_worker_of(pool.apply_async(os.getpid).get(60)) != frozen
+        finally:
+            frozen.resume()
+        wait_until(lambda: is_gone(pid))
 
 
 def test_a_lost_rank_stops_the_launch(client, flag):

@@ -1,6 +1,5 @@
 """What is different for a child whose notebook is on another host."""
 
-import contextlib
 import os
 import pickle
 import pkgutil
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb._os.handles import Block, libc
-from mpnb._wire import encoder, imports, regions, settings
+from mpnb._wire import encoder, regions, settings
 from mpnb._worker import tasks
 from mpnb._worker.batch import Order
 from mpnb._worker.parent import Parent
@@ -30,16 +29,16 @@ def _follow_the_notebook_where_possible() -> None:
     write_path = table["path"].write
 
     def enter(directory: str | None, _: object) -> None:
-        os.chdir(own_directory)
-        with contextlib.suppress(OSError):
+        try:
             os.chdir(directory or own_directory)
+        except OSError:
+            os.chdir(own_directory)
 
     def extend(new: list[str], old: list[str] | None) -> None:
         write_path([*dict.fromkeys(new + own_path)], old and old + own_path)
 
     table["directory"] = table["directory"]._replace(write=enter)
     table["path"] = table["path"]._replace(write=extend)
-    table["sources"] = settings.Setting(dict, lambda new, _: imports.sources.update(new))
 
 
 class _CheckedLoop(tasks.Loop):

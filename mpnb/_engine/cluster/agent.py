@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import psutil
 from distributed.comm.core import Comm
 
-from mpnb._engine import driver
+from mpnb._engine import driver, outbox
 from mpnb._engine.cluster.files import Mirror, Name, Whereabouts
 from mpnb._engine.cluster.line import Line, pieces
 from mpnb._engine.link import LocalLink
@@ -196,6 +196,9 @@ class _Child:
         self._line.send("started", self._number, self.link.pid)
 
     def on_message(self, message: Message, handles: Sequence[Handle]) -> None:
+        if message[0] == "letters":  # A queue's backlog, whose readers are on this host.
+            outbox.adopt(message[1], handles)
+            return
         if self._line.is_congested():
             self.pause(True)
         self.report()

@@ -6,7 +6,9 @@ within a window of that. This bounds the buffers on the way, a relaying schedule
 
 import asyncio
 import contextlib
+import os
 import pickle
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -41,15 +43,16 @@ class Line:
         self._urgent: deque[Record] = deque()
         self._patient: deque[Record] = deque()
         self._work = asyncio.Event()
-        self._woken = self._closed = False
+        self._woken = self.closed = False
         # Byte counts, each written by one thread only.
         self._events_queued = self._events_taken = 0
         self._sent = self._consumed_there = 0
         self._consumed_here = self._reported = 0
+        _comms.add(comm)
 
     def send(self, *event: Any, data: memoryview | None = None, patient: bool = False) -> None:
         """Events keep their order, except that others may overtake a `patient` one."""
-        if not self._closed:
+        if not self.closed:
             pickled = pickle.dumps(event, 5)
             self._events_queued += len(pickled)
             (self._patient if patient else self._urgent).append((pickled, data))
@@ -71,7 +74,7 @@ class Line:
                     if self._urgent or self._patient:
                         self._work.set()
         finally:
-            self._closed = True
+            self.closed = True
             writer.cancel()
             self._comm.abort()
             self._urgent.clear()
@@ -135,3 +138,14 @@ def pieces(block: Block) -> Iterator[tuple[int, memoryview]]:
     view = block.shared_view()
     for start in range(0, block.nbytes, _PIECE_BYTES):
         yield block.offset + start, view[start : start + _PIECE_BYTES]
+
+
+def _after_fork() -> None:
+    """A forked copy of this process must not hold a line open once this one has died."""
+    for comm in _comms:
+        with contextlib.suppress(AttributeError):  # It has closed, or is not TCP or TLS.
+            comm.stream.socket.close()  # type: ignore[attr-defined]
+
+
+_comms: weakref.WeakSet[Comm] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

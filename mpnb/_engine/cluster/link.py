@@ -42,6 +42,7 @@ class Peer:
         self.line = line
         self.stock = Stock(line, neighbours)
         self.links: dict[int, RemoteLink] = {}
+        self.is_silent = False  # It has not confirmed a kill, so it is the last choice for a child.
         self._give_up = give_up
         self._failed = False
         self._files: dict[int, Mirror] = {}  # They belong to the next message.
@@ -79,6 +80,7 @@ class Peer:
             link.listener.on_message(message, handles)
 
     def on_exit(self, number: int, exitcode: int | None, trouble: str) -> None:
+        self.is_silent = False
         if link := self.links.pop(number, None):
             link.end(exitcode, trouble)
 
@@ -125,7 +127,7 @@ class RemoteLink:
             return
         if self.pid is None:
             self._before_start.append((message, handles))
-        if message[0] == "batch":
+        if message[0] == "batch" and not self._peer.line.closed:
             order = Order(*message[1:])
             last = order.first + len(order.items) - 1
             self._whole_batch = {record.BATCH: order.id, record.POSITION: last}
@@ -191,4 +193,5 @@ class RemoteLink:
 
     def _stop_waiting(self) -> None:
         if self._peer.links.pop(self._number, None):
+            self._peer.is_silent = True
             self.lose(f"the Dask worker at {self._peer.place.address} does not answer")

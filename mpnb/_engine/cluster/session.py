@@ -30,10 +30,11 @@ from mpnb._wire import diagnose
 
 _ROLL_CALL_SECONDS = 0.5
 _DIRECT_SECONDS = 2.0
+_INQUEST_SECONDS = 1.0
 _TICK_SECONDS = 0.1
 
 
-class Unsuitable(RuntimeError):
+class UnsuitableWorker(RuntimeError):
     """A Dask worker that can be reached, but can't run this notebook's code."""
 
 
@@ -129,7 +130,7 @@ class Session:
         try:
             try:
                 peer = await self._greet(address, slots)
-            except Unsuitable as error:
+            except UnsuitableWorker as error:
                 self._latest_trouble = str(error)
                 if not arrival.done():
                     arrival.set_exception(error)
@@ -140,7 +141,7 @@ class Session:
             await peer.line.run(peer)
             self._withdraw(address)
             # Workers close when their scheduler does, and then that is the cause to name.
-            await asyncio.wait([asyncio.create_task(self._members())], timeout=2 * _TICK_SECONDS)
+            await asyncio.wait([asyncio.create_task(self._members())], timeout=_INQUEST_SECONDS)
             why = self._scheduler_trouble or why
         except asyncio.CancelledError as verdict:
             why = str(verdict) or why
@@ -167,7 +168,7 @@ class Session:
         try:
             version = await self._run_on(address, pkgutil.resolve_name, "mpnb:__version__")
         except ImportError as error:
-            raise Unsuitable(
+            raise UnsuitableWorker(
                 f"the Dask worker at {address} needs `mpnb[cluster]` installed: {error}"
             ) from None
         if version != mpnb.__version__:
@@ -253,8 +254,8 @@ def _settle(arrival: asyncio.Future[None]) -> None:
         arrival.set_result(None)
 
 
-def _mismatch(address: str, what: str, theirs: str, ours: str) -> Unsuitable:
-    return Unsuitable(
+def _mismatch(address: str, what: str, theirs: str, ours: str) -> UnsuitableWorker:
+    return UnsuitableWorker(
         f"the Dask worker at {address} has {what} {theirs}, but this process has {ours}; "
         "start the cluster from a matching environment"
     )

@@ -44,6 +44,7 @@ class ClusterTransport(Transport):
             raise
         seconds = min(_ROUND_TRIPS_PER_BATCH * slowest, _MAX_BATCH_SECONDS)
         self.batch_seconds = max(Transport.batch_seconds, seconds)
+        self.split_seconds = self.batch_seconds / 4  # Less work is not worth its round trip.
 
     def default_size(self) -> int:
         return sum(peer.place.slots for peer in self._session.living_peers())
@@ -104,10 +105,10 @@ class ClusterTransport(Transport):
                 raise ConnectionError(f"the Dask worker at {peer.place.address} was lost")
             return peer
 
-        def crowding(peer: Peer) -> tuple[int, float]:
+        def crowding(peer: Peer) -> tuple[bool, int, float]:
             devices = [link.profile.device for link in peer.links.values()]
             on_its_gpu = devices.count(profile.device) if profile.device != "cpu" else 0
-            return on_its_gpu, (len(devices) + 1) / peer.place.slots
+            return peer.is_silent, on_its_gpu, (len(devices) + 1) / peer.place.slots
 
         return min(peers, key=crowding)
 

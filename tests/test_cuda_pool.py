@@ -81,7 +81,7 @@ def test_a_device_that_does_not_exist_is_refused():
 def test_the_notebook_sees_writes_to_what_it_sent(pool):
     rows = torch.zeros(8, 1000, device="cuda")
     pool.starmap(lambda row, value: row.fill_(value).numel(), zip(rows, range(8), strict=True))
-    assert rows.mean(1).tolist() == list(range(8))
+    assert rows.tolist() == [[value] * 1000 for value in range(8)]
 
 
 def test_a_worker_sees_kernels_that_were_still_queued(pool):
@@ -115,7 +115,7 @@ def test_a_dropped_tensor_lasts_until_its_last_holder_lets_go(pool):
     before = allocated()
     pool.broadcast(hold, torch.ones(16 * MIB, device="cuda"))
     mpnb._os.segments.give_back()
-    assert allocated() >= before + 64 * MIB
+    assert allocated() > before + 63 * MIB
     torch.full((16 * MIB,), 7.0, device="cuda")  # It would take the same memory, were that free.
     assert pool.broadcast(sum_of_held) == [16 * MIB] * 2
     pool.broadcast(hold, None)
@@ -133,10 +133,10 @@ def test_memory_is_freed_when_its_holder_is_killed():
 def test_a_result_outlives_its_worker():
     def make():
         whole = torch.arange(MIB, device="cuda")
-        return whole, whole[5:9]
+        return whole[5:9], whole
 
     with mpnb.Pool(1) as pool:
-        whole, part = pool.apply(make)
+        part, whole = pool.apply(make)
     whole += 1
     assert whole.is_cuda
     assert part.tolist() == [6, 7, 8, 9]

@@ -10,7 +10,7 @@ from tests.cells import cell  # noqa: F401
 
 # Each cell defines `f()`, whose result must be the same in a worker as in the notebook.
 CELLS = {
-    "lambda": "k = 3\nf = lambda: [k * i for i in range(3)]",
+    "lambda": "k = 3\nf = lambda: [k * i for i in range(3)][1:]",
     "recursion": """
         def even(n): return n == 0 or odd(n - 1)
         def odd(n): return n != 0 and even(n - 1)

@@ -173,6 +173,14 @@ def test_an_exception_keeps_its_type_and_fields(pool, fail, attributes):
         assert getattr(error, name) == getattr(here.value, name)
 
 
+def test_an_assert_that_pytest_has_rewritten(pool):
+    def check(n):
+        assert n == 1
+
+    with pytest.raises(AssertionError, match="assert 2 == 1"):
+        pool.apply(check, (2,))
+
+
 def test_causes_notes_and_groups_keep_their_tracebacks(pool):
     def fail():
         try:

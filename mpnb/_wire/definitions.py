@@ -74,6 +74,7 @@ _by_token: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _tokens: dict[int, int] = {}  # By id, since a metaclass may redefine equality.
 _cell_tokens: dict[int, tuple[int, "weakref.ref[Any]"]] = {}
 _cells: dict[int, tuple[int, "weakref.ref[Any]"]] = {}
+_code_bytes: dict[int, tuple[bytes, "weakref.ref[Any]"]] = {}
 _code_names: weakref.WeakKeyDictionary[types.CodeType, CodeNames] = weakref.WeakKeyDictionary()
 
 
@@ -180,7 +181,7 @@ def skeleton(obj: Any) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         return _make_cached, (obj.__wrapped__, obj.cache_parameters())
     cells = tuple(_cell_token(obj, index) for index in range(len(obj.__closure__ or ())))
     home = space_of(obj), obj.__globals__.get("__name__")
-    return _make_function, (marshal.dumps(obj.__code__, 2), home, cells)
+    return _make_function, (_marshalled(obj.__code__), home, cells)
 
 
 def build(token: int, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -189,6 +190,13 @@ def build(token: int, make: Callable[..., Any], arguments: tuple[Any, ...]) -> A
         obj = make(*arguments)
         _enroll(obj, token)
     return obj
+
+
+def _marshalled(code: types.CodeType) -> bytes:
+    """The same bytes each time. Marshal's own depend on reference counts."""
+    if id(code) not in _code_bytes:
+        _code_bytes[id(code)] = marshal.dumps(code), _while_alive(code, _code_bytes, id(code))
+    return _code_bytes[id(code)][0]
 
 
 def _make_cached(function: Any, parameters: dict[str, Any]) -> Any:
@@ -243,7 +251,7 @@ def attributes(obj: Any) -> dict[str | int, Any]:
     found: dict[str | int, Any] = dict(enumerate(map(cell_value, obj.__closure__ or ())))
     for name in ("__name__", "__qualname__", "__module__", "__doc__"):
         found[name] = getattr(obj, name)
-    found["__code__"] = marshal.dumps(obj.__code__, 2)
+    found["__code__"] = _marshalled(obj.__code__)
     found["__defaults__"] = obj.__defaults__
     found["__kwdefaults__"] = obj.__kwdefaults__
     try:

@@ -192,7 +192,9 @@ class Watched:
                 capture.release_mentions(module.__name__)
         edited = self._patched or not self._program[1].issuperset(codes)
         for path, value in found.items():
-            if not path[-1].startswith("__") and path[-1].isidentifier():
+            if not path[-1].isidentifier() and isinstance(value, types.ModuleType):
+                self.units[path] = Unit(value, {})  # Code that pytest has rewritten needs these.
+            elif not path[-1].startswith("__"):
                 self._watch(path, value)
             # A dataclass's `__init__` is in no file.
             function = self.functions.get(path, value if path[-1] == "__init__" else None)

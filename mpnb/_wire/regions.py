@@ -37,6 +37,7 @@ class Region:
     storage: int = 0  # Regions with the same number may alias each other.
     origin: int = 0  # If this is a temporary copy, the address of what it copies.
     gather: Callable[[], "Region"] | None = None  # A far smaller copy of just the elements.
+    fetch: Callable[[int, int], "Region"] | None = None  # Copies a range of bytes from a GPU.
 
 
 class Snapshot:
@@ -60,6 +61,9 @@ def seal(regions: list[Region], inline_below: int, keep: Callable[[Snapshot], No
         base: int | None = start
         if region.gather and len(members) == 1:
             region, base = region.gather(), None
+            start, stop = region.start, region.stop
+        elif region.fetch:
+            region = region.fetch(start, stop)
             start, stop = region.start, region.stop
         address, nbytes = region.address + start, stop - start
         for member in members:
@@ -101,11 +105,12 @@ def _runs(regions: list[Region]) -> Iterator[tuple[list[int], int, int]]:
 class Arrival:
     """One entry at the receiver. Views of it share `storage`, made by the first of them."""
 
-    __slots__ = ("base", "source", "storage")
+    __slots__ = ("base", "moved", "source", "storage")
 
     def __init__(self, entry: Entry) -> None:
         self.base, self.source = entry
         self.storage: Any = None
+        self.moved: Any = None  # Its copy on a GPU.
 
     def open(self) -> bytes | memoryview:
         """Bytes to copy from, or a private, writable view to use as it is."""

@@ -89,11 +89,6 @@ def grad_travels(grad: Tensor) -> bool:
 def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
     """The memory, dtype, offset, shape and strides of a strided tensor."""
     storage = tensor.untyped_storage()
-    if not tensor.is_cpu:
-        small_part = storage.nbytes() > _GATHER_FROM + 2 * tensor.nbytes
-        if small_part and tensor.is_cuda and not loans.applies(encoder, storage):
-            tensor = _same_bytes(tensor).clone()
-            storage = tensor.untyped_storage()
     offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     memory: object = storage
     encoder.storages.append(storage)
@@ -101,6 +96,10 @@ def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
         memory = _shared_memory(encoder, storage, tensor) or encoder.place(
             _region(tensor, storage, offset, shape, strides)
         )
+    elif not (tensor.is_meta or loans.applies(encoder, storage)):
+        region = _region(tensor, storage, offset, shape, strides)
+        region.fetch = functools.partial(_fetched, storage)
+        memory = [encoder.place(region), tensor.device]
     return memory, _DTYPE_NAMES[tensor.dtype], offset, shape, strides
 
 
@@ -140,8 +139,13 @@ def _region(
 
 
 def _gathered(tensor: Tensor) -> Region:
-    copy = _same_bytes(tensor).contiguous()
+    copy = _same_bytes(tensor).contiguous().cpu()
     return Region(copy, copy.data_ptr(), 0, copy.nbytes, origin=tensor.data_ptr())
+
+
+def _fetched(storage: UntypedStorage, start: int, stop: int) -> Region:
+    copy = _on(storage, torch.uint8)[start:stop].cpu()
+    return Region(copy, copy.data_ptr(), 0, copy.nbytes, origin=storage.data_ptr() + start)
 
 
 def _same_bytes(tensor: Tensor) -> Tensor:
@@ -160,10 +164,13 @@ def _view(
     memory: Any, dtype_name: str, offset: int, shape: Any, strides: Any, flags: int
 ) -> Tensor:
     dtype = _DTYPES[dtype_name]
-    storage, device = _storage(memory), _CPU
-    if memory is storage:
-        device = storage.device
-    elif type(memory) is Arrival:
+    if type(memory) is list:
+        memory, device = memory
+        storage = _on_device(memory, device)
+    else:
+        storage = _storage(memory)
+        device = storage.device if memory is storage else _CPU
+    if type(memory) is Arrival:
         if memory.base is None:
             offset, strides = 0, torch.empty(shape, device="meta").stride()
         else:
@@ -221,13 +228,17 @@ def _reduce_storage(encoder: Encoder, storage: UntypedStorage) -> Any:
         if storage.filename:  # From `torch.from_file`. Lending it would part it from the file.
             return UntypedStorage.from_file, (os.path.abspath(storage.filename), True, nbytes)
     elif not loans.applies(encoder, storage):
-        host = storage.cpu()
-        return _on_device, (encoder.place(Region(host, host.data_ptr(), 0, nbytes)), device)
+        whole = Region(
+            storage, 0, 0, nbytes, id(storage), fetch=functools.partial(_fetched, storage)
+        )
+        return _on_device, (encoder.place(whole), device)
     return loans.reduce(encoder, storage)
 
 
 def _on_device(memory: Arrival, device: torch.device) -> UntypedStorage:
-    return _on(_storage(memory), torch.uint8).to(device).untyped_storage()
+    if memory.moved is None:
+        memory.moved = _on(_storage(memory), torch.uint8).to(device).untyped_storage()
+    return memory.moved  # type: ignore[no-any-return]
 
 
 register(Tensor, _reduce_tensor)

@@ -39,7 +39,7 @@ _ECHO = re.compile(r"by (remote )?peer|Broken pipe|DistNetworkError|Connection w
 
 class _Rank(Child):
     def __init__(self, profile: Profile, route: Route, launch: "_Launch") -> None:
-        super().__init__(profile, route)
+        super().__init__(profile, route, launch.crew, launch.name)
         self.launch: _Launch | None = launch
         self.result: Any = None
         self.raised: BaseException | None = None
@@ -111,7 +111,11 @@ class _Rank(Child):
 class _Launch:
     """What the ranks of one call have in common."""
 
-    def __init__(self, transport: Transport, backend: str | None, is_local: bool) -> None:
+    def __init__(
+        self, name: str, transport: Transport, backend: str | None, is_local: bool
+    ) -> None:
+        self.name = name
+        self.crew = Crew(f"spawn({name})", "spawn")
         self.transport: Transport | None = transport
         self.backend = backend
         self.is_local = is_local
@@ -172,9 +176,9 @@ class ProcessContext(TorchContext):
         try:
             if self.sentinels and not any(rank.exitcode for rank in self._ranks):
                 multiprocessing.connection.wait(self.sentinels, timeout)
-            ended = [fd for fd, rank in self.sentinels.items() if self._ranks[rank].finished]
-            for sentinel in ended:
-                self.processes[self.sentinels.pop(sentinel)].join()
+            for sentinel, index in list(self.sentinels.items()):
+                if self._ranks[index].exitcode is not None:
+                    self.processes[self.sentinels.pop(sentinel)].join()
             if any(rank.exitcode for rank in self._ranks):
                 raise self._stop_after_failure(grace_period)
         finally:
@@ -228,19 +232,18 @@ def spawn(
         process.check_method(start_method)
     if isinstance(args, torch.Tensor | str):
         raise TypeError(f"args must be a tuple, as in args=(x,), not a {type(args).__name__}")
-    launch = _Launch(transport := transport_for(cluster), backend, cluster is None)
-    title = process.name_of(fn)
-    crew = Crew(f"spawn({title})", "spawn")
+    transport = transport_for(cluster)
+    launch = _Launch(process.name_of(fn), transport, backend, cluster is None)
+    crew = launch.crew
     try:
         nprocs = transport.check_size("nprocs", nprocs)
         _check_backend(backend, nprocs, launch.is_local)
-        subject = f"`{title}` is spawned with (function, args)"
+        subject = f"`{launch.name}` is spawned with (function, args)"
         work = capture.capture((fn, tuple(args)), subject, own_cuda=True)
         transport.vet(work)
         _start_ranks(launch, transport, nprocs, work, start_method)
         del work
         crew.blocking = join
-        crew.add([*launch.ranks], title)
         widgets.watch(crew, show)
         process.end_with_the_notebook()
         for rank in launch.ranks:
@@ -260,10 +263,7 @@ def spawn(
     except KeyboardInterrupt:
         crew.interrupt()
         raise
-    results = context.results
-    for rank in launch.ranks:
-        rank.result = None  # The view may hold the ranks for a while yet.
-    return results
+    return context.results
 
 
 start_processes = spawn

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from mpnb._engine import driver, outbox
-from mpnb._engine.link import Link, Listener, LocalLink
+from mpnb._engine.crew import Crew
+from mpnb._engine.link import Link, Listener
 from mpnb._engine.monitor import Monitor
 from mpnb._engine.route import Route
 from mpnb._os import record, system
@@ -31,7 +32,7 @@ Starter = Callable[[Listener, str, Profile, bool], Link]
 class Child:
     """Made in the caller's thread. It has the methods that `BaseProcess` wants of a Popen."""
 
-    def __init__(self, profile: Profile, route: Route) -> None:
+    def __init__(self, profile: Profile, route: Route, crew: Crew | None, job: str) -> None:
         self.profile = profile
         self.monitor = Monitor(route)
         self.link: Link | None = None
@@ -39,9 +40,8 @@ class Child:
         self.error: str | None = None  # A summary of what it raised, or of how it was lost.
         self.stopped = False  # Whether it was asked to end.
         self.started = time.monotonic()
-        self.finished: float | None = None
         self.waiters = 0
-        self.on_end: Callable[[Child], None] | None = None
+        self._crew, self._job = crew, job
         self._driver = driver.current()
         self._work: Capture | None = None
         self._has_begun = threading.Event()
@@ -63,6 +63,8 @@ class Child:
         extra: Sequence[Handle],
     ) -> None:
         link = self.link = starter(self, entry, self.profile, self.monitor.route.in_kernel)
+        if self._crew:
+            self._crew.add(self, self._job)
         self._work = work  # A manager's proxy must live here until the child has its own.
         link.send(("environment", surroundings.payload), surroundings.handles)
         link.send(("work", work.payload), work.handles)
@@ -101,10 +103,10 @@ class Child:
             if exitcode != 0 and not self.stopped:
                 self.error = self.error or self.link.trouble or describe_exit(exitcode)
         finally:
-            self._work, self.finished = None, time.monotonic()
+            self._work = None
             self.exitcode = LOST if exitcode is None else exitcode
-            if self.on_end:
-                self.on_end(self)
+            if self._crew:
+                self._crew.remove(self)
             self._alive.clear()
             self._has_begun.set()
             self._has_ended.set()
@@ -131,7 +133,8 @@ class Child:
     def wait(self, timeout: float | None = None) -> int | None:
         self.waiters += 1
         try:
-            if self.exitcode is None or not self._driver.is_current_thread():
+            # A finalizer may join from the driver's thread, which can't wait for itself.
+            if not self._driver.is_current_thread():
                 self._driver.check_usable()
                 _wait(self._has_ended, timeout)
         finally:
@@ -155,7 +158,7 @@ class Child:
     def _signal(self, number: int) -> None:
         if self.link and self.exitcode is None:
             self.stopped = True
-            if number != signal.SIGKILL and isinstance(self.link, LocalLink) and self.pid:
+            if number != signal.SIGKILL and self.pid:
                 self.link.signal(number)
             else:
                 self.link.kill()

@@ -56,24 +56,25 @@ class Outbox:
         with self._lock:
             try:
                 # A letter leaves the line only once it is sent, so that `post` can't overtake it.
-                while waiting and offer(*waiting[0]):
-                    waiting.popleft()
+                while waiting and offer(*waiting[0], then=waiting.popleft):
+                    pass
             except OSError:  # No reader is left.
                 waiting.clear()
         return not waiting
 
     def _start_feeder(self) -> None:
         global _exit_is_hooked
-        if self.waiting and self._feeding.acquire(blocking=False):
+        if self.waiting and not self._feeding.locked():
             if not _exit_is_hooked:
-                _exit_is_hooked = True
                 private.after_joining_children(_at_exit)
+                _exit_is_hooked = True
             threading.Thread(target=self._feed, name="mpnb-queue", daemon=True).start()
 
     def _feed(self) -> None:
-        self.drain()
-        self._feeding.release()
-        self._start_feeder()  # For a letter that came just now.
+        # The feeder takes the lock itself, so an interrupt can't leave it held with no feeder.
+        while self.waiting and self._feeding.acquire(blocking=False):
+            self.drain()
+            self._feeding.release()
 
     def drain(self) -> None:
         while not self.flush():

@@ -5,10 +5,12 @@ leaves nothing half done, and a message outlives its sender.
 """
 
 import errno
+import operator
 import select
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from mpnb._os import system
 from mpnb._os.channel import ANCILLARY_BYTES, received_fds, rights
@@ -19,6 +21,7 @@ MAX_BYTES = 1 << 15
 Datagram = tuple[bytes, Sequence[Handle]]
 
 _NO_WAIT = int(socket.MSG_DONTWAIT)
+_SEND = system.SEND_FLAGS | _NO_WAIT
 # Too many of this user's descriptors are in flight; or, on macOS, the socket is full.
 _TRY_LATER = (errno.ETOOMANYREFS, errno.ENOBUFS)
 
@@ -34,13 +37,19 @@ class End(socket.socket):
     def __del__(self) -> None:
         self.detach()
 
-    def offer(self, data: bytes, handles: Sequence[Handle]) -> bool:
-        """Send a datagram, unless that would mean waiting."""
+    def offer(
+        self, data: bytes, handles: Sequence[Handle], then: Callable[[], object] | None = None
+    ) -> bool:
+        """Send a datagram, unless that would mean waiting, and if it went, call `then`."""
         try:
-            if handles:
-                self.sendmsg([data], rights(handles), system.SEND_FLAGS | _NO_WAIT)
+            if then:
+                send = partial(self.sendmsg, [data], rights(handles) if handles else (), _SEND)
+                # No Python code runs between the two, so no KeyboardInterrupt can part them.
+                list(map(operator.call, (send, then)))  # type: ignore[arg-type]
+            elif handles:
+                self.sendmsg([data], rights(handles), _SEND)
             else:
-                self.send(data, system.SEND_FLAGS | _NO_WAIT)
+                self.send(data, _SEND)
         except BlockingIOError:
             return False
         except OSError as error:

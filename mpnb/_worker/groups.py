@@ -6,6 +6,7 @@ import ipaddress
 import os
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -17,10 +18,11 @@ from mpnb._worker.parent import Parent
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+_EAGER_SECONDS = 2
 
 # Freeing a gloo group joins its threads while it holds the GIL, which they may be waiting for.
 _groups: list[Any] = []
-_stores: dict[int, list[Any]] = {}  # By port.
+_served: dict[int, Any] = {}  # Stores, by port.
 _listeners: dict[int, socket.socket] = {}
 _single_machine = False
 
@@ -81,18 +83,29 @@ def _make_store(
     global _single_machine
     host = LOOPBACK if host == "localhost" else host
     _single_machine = _is_loopback(host)
-    earlier = _stores.setdefault(port, [])
-    if _single_machine and rank == 0 and not earlier:
+    if _single_machine and rank == 0 and port not in _served:
         # Left to itself, the store would listen on every interface.
-        listener = _listeners.pop(port, None) or _listen(host, port)
-        store = TCPStore(
-            host, port, world_size, True, timeout, True, True, master_listen_fd=listener.detach()
+        listener = (_listeners.pop(port, None) or _listen(host, port)).detach()
+        store = _served[port] = TCPStore(
+            host, port, world_size, True, timeout, multi_tenant=True, master_listen_fd=listener
         )
     else:
+        if _single_machine:
+            _wait_for_listener(host, port)
         store = make(host, port, rank, world_size, timeout, *more, **options)
-    earlier.append(store)
     # The store of a destroyed group lives on with it, and still has its keys.
-    return PrefixStore(f"mpnb-{len(earlier)}", store) if len(earlier) > 1 else store
+    earlier = (store.add(f"mpnb/arrivals/{world_size}", 1) - 1) // world_size
+    first = store.compare_set("mpnb/first size", "", str(world_size)) == str(world_size).encode()
+    return store if first and not earlier else PrefixStore(f"mpnb/{world_size}/{earlier}", store)
+
+
+def _wait_for_listener(host: str, port: int) -> None:
+    """A client that comes before its server would sleep for up to a second."""
+    deadline = time.monotonic() + _EAGER_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(ConnectionError), socket.create_connection((host, port)):
+            return
+        time.sleep(0.002)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -10,7 +10,7 @@ from mpnb._wire import diagnose, failures, parcels
 from mpnb._wire.encoder import Encoder, Travel
 from mpnb._wire.private import processes as private
 from mpnb._wire.restore import Restored
-from mpnb._worker import bootstrap, gpu, groups, profile
+from mpnb._worker import bootstrap, gpu, groups, profile, reporting
 from mpnb._worker.parent import Parent
 
 _definitions: list[Any] = []  # Of the work, which may use them until the process ends.
@@ -22,8 +22,6 @@ def _load(link: Parent) -> Any:
     (_, payload), handles = link.receive()
     bootstrap.apply_environment(payload, handles)
     profile.select_device()
-    groups.protect()
-    private.fork_by_default()
     (_, payload), handles = link.receive()
     restored = Restored(payload)
     _definitions.append(restored.definitions)
@@ -52,6 +50,8 @@ def run_process(link: Parent) -> int:
             link.send(("error", diagnose.summarize(error)))
             sys.stderr.write(f"Process {process.name}:\n{failures.format_failure(error)}")
             raise SystemExit(1) from None
+        finally:
+            reporting.flush()
 
     process.run = run
     # Nothing is ever sent on the control socket, so it turns readable only if the parent dies.
@@ -62,7 +62,6 @@ def run_rank(link: Parent) -> int:
     encoder = Encoder(Travel.RETURNED)
     try:
         result = _rank(link, *_load(link))
-        gpu.settle(link)
         parcel = parcels.pack_parcel(encoder, result, "it returned a value", diagnose.PLAIN_DATA)
     except SystemExit:
         raise
@@ -83,4 +82,9 @@ def _rank(link: Parent, function: Callable[..., Any], args: tuple[Any, ...]) -> 
     groups.expect(single_machine, listeners)
     if backend:
         groups.join(backend)
-    return function(profile.worker().index, *args)
+    try:
+        result = function(profile.worker().index, *args)
+    finally:
+        reporting.flush()
+    gpu.settle(link)
+    return result

@@ -1,5 +1,6 @@
 """Contexts and start methods. The standard library's own start method is never touched."""
 
+import os
 import sys
 from collections.abc import Iterable
 from multiprocessing.context import BaseContext
@@ -98,5 +99,5 @@ def set_forkserver_preload(module_names: Iterable[str]) -> None:
 
 def set_executable(executable: Any) -> None:
     """Only the running interpreter is accepted, since notebook code travels as its bytecode."""
-    if str(executable) != sys.executable:
+    if os.fsdecode(executable) != sys.executable:
         raise ValueError(f"mpnb's processes always run {sys.executable}, not {executable}")

@@ -18,9 +18,6 @@ from mpnb._worker.profile import Profile
 
 METHODS = ("forkserver", "spawn", "fork")
 
-# Their processes serve an object, which ends them. They are not shown, and not interrupted.
-_SERVICES = ("multiprocessing.managers", "torch.utils.data._utils.worker")
-
 default_method: str | None = None
 
 
@@ -57,13 +54,13 @@ class Process(private.StartedBy):
         route = Route()
         starter = local_starter(self._method)
         work = capture.capture(self, f"the process for `{title}` holds a value")
-        child = Child(Profile(self.name, 0, 1, threads=1), route)
+        # A service is not shown, and not interrupted: the object that it serves ends it.
+        crew = None if private.is_service(target) else _cells.crew_for(route)
+        child = Child(Profile(self.name, 0, 1, threads=1), route, crew, title)
         try:
             child.start(starter, "mpnb._worker.process:run_process", work)
             del work
-            if getattr(target, "__module__", None) not in _SERVICES:
-                crew = _cells.crew_for(route)
-                crew.add([child], title)
+            if crew:
                 widgets.watch(crew, None)
             end_with_the_notebook()
             child.wait_until_begun()

@@ -42,6 +42,12 @@ def target_of(process: Any) -> Any:
     return process._target
 
 
+def is_service(target: Any) -> bool:
+    """Whether this is what a manager's server or a DataLoader's worker runs."""
+    modules = "multiprocessing.managers", "torch.utils.data._utils.worker"
+    return getattr(target, "__module__", None) in modules
+
+
 def bootstrap(process: Any, parent_sentinel: int) -> int:
     """In the child: become `process`, run it, and return its exit code."""
     return int(process._bootstrap(parent_sentinel))
@@ -51,6 +57,7 @@ def fork_by_default() -> None:
     """In a child: only a fork sees cell code, and since Python 3.14 it is not the default."""
     default: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
     default._default_context = multiprocessing.get_context("fork")
+    default.set_start_method(None, force=True)  # An import in the fork server may have fixed it.
 
 
 def wait_for_threads() -> None:

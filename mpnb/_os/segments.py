@@ -8,7 +8,6 @@ and ends by itself when a holder dies. The segment is free when an exclusive loc
 Small blocks are cut from slabs, front to back, so that they need few descriptors.
 """
 
-import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -269,7 +268,5 @@ def _ignore(nbytes: int) -> None:
 
 on_spare_change: Callable[[int], None] = _ignore
 _allocator = _Allocator()
-# torch complains of GPU memory that is still lent when the process ends.
-atexit.register(lambda: _allocator.loans.clear())
 # A forked child inherits mappings that hold no lease, so nothing shows when it has let go.
 os.register_at_fork(before=lambda: _allocator.forbid_reuse(), after_in_child=_start_afresh)

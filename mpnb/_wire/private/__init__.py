@@ -145,7 +145,8 @@ def export_cuda(storage: Any) -> tuple[Any, ...]:
     torch's count of receivers allows one for each export, so it is settled here and receivers
     are given a counter that does not exist. The caller keeps the storage alive for them.
     """
-    device, handle, size, offset, counter, slot, event, _ = storage._share_cuda_()
+    alias = storage[:]  # torch's bookkeeping, and its warning at exit, end with this.
+    device, handle, size, offset, counter, slot, event, _ = alias._share_cuda_()
     type(storage)._release_ipc_counter_cuda(counter, slot)
     return device, handle, size, offset, b"/mpnb-no-counter", 0, event, False
 

@@ -26,7 +26,7 @@ def shared_client(no_leaks):
 @pytest.fixture
 def client(shared_client):
     """With both of its workers, once a nanny has replaced the one that the last test killed."""
-    wait_until(lambda: len(shared_client.run(os.getpid, on_error="ignore")) == 2, 60)
+    wait_until(lambda: len(shared_client.nthreads()) == 2, 60)
     return shared_client
 
 
@@ -35,9 +35,9 @@ def dask_worker_of(pid):
 
 
 def kill_dask_worker(client, process):
-    addresses = {pid: address for address, pid in client.run(os.getpid).items()}
+    ports = {each.laddr.port for each in process.net_connections() if each.status == "LISTEN"}
     process.kill()
-    wait_until(lambda: addresses[process.pid] not in client.nthreads())
+    wait_until(lambda: ports.isdisjoint(int(each.rpartition(":")[2]) for each in client.nthreads()))
 
 
 @pytest.mark.parametrize("retries", [0, 1])
@@ -76,10 +76,9 @@ def test_a_worker_that_has_not_started_moves_and_gets_its_data(client):
         (spare,) = (psutil.Process(p) for p in client.run(os.getpid).values() if p != busy.pid)
         spare.suspend()
         pool._engine.driver.run(pool._engine.resize, 2)  # `resize` itself would wait for it.
-        spare.kill()
+        kill_dask_worker(client, spare)
         assert pool.broadcast(lambda: int(data[-1])) == [len(data) - 1] * 2
         assert [each.restarts for each in pool.status().workers] == [0, 0]
-    wait_until(lambda: spare.pid not in client.run(os.getpid, on_error="ignore").values())
 
 
 def test_data_that_was_on_its_way_to_a_lost_dask_worker_reaches_its_neighbour(client):
@@ -88,17 +87,16 @@ def test_data_that_was_on_its_way_to_a_lost_dask_worker_reaches_its_neighbour(cl
         first = dask_worker_of(pool.broadcast(os.getpid)[0])
         first.suspend()
         job = pool.map_async(lambda index: int(data[index]), [-1, -2], return_exceptions=True)
-        first.kill()
+        kill_dask_worker(client, first)
         lost, kept = job.get(60)
         assert isinstance(lost, mpnb.WorkerDied) and kept == len(data) - 2
-    wait_until(lambda: first.pid not in client.run(os.getpid, on_error="ignore").values())
 
 
 def test_cancelled_work_on_a_frozen_dask_worker_is_left_behind(client, flag, monkeypatch):
     monkeypatch.setattr("mpnb._engine.cluster.link._KILL_SECONDS", 0.1)
     running = flag()
     with mpnb.Pool(1, cluster=client) as pool:
-        job = pool.apply_async(running.set_and_hang)
+        job = pool.map_async(lambda _: running.set_and_hang(), [0])
         (pid,) = running.wait()
         frozen = dask_worker_of(pid)
         frozen.suspend()

@@ -86,17 +86,18 @@ class Session:
             runner.run(self._closing.wait())  # Leaving the runner cancels every other task.
 
     async def _follow_the_cluster(self) -> None:
-        try:
-            await asyncio.gather(*await self._roll_call())
-            self.living_peers()
-        except Exception as error:
-            self._opened.set_exception(error)
-            return
-        self._opened.set_result(None)
-        while True:
+        greeted = asyncio.gather(*await self._roll_call())
+        greeted.add_done_callback(self._declare_open)
+        while True:  # Meanwhile too, so that a worker that has just died is not waited for.
             await asyncio.sleep(_ROLL_CALL_SECONDS)
             for arrival in await self._roll_call():
                 arrival.cancel()  # A latecomer that is unsuitable is only left out.
+
+    def _declare_open(self, greeted: asyncio.Future[Any]) -> None:
+        if error := greeted.exception():
+            self._opened.set_exception(error)
+        else:
+            self._opened.set_result(None)
 
     async def _roll_call(self) -> list[asyncio.Future[None]]:
         """Drop the workers that have left, and greet new ones. Returns those greetings."""

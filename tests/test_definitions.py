@@ -416,6 +416,20 @@ def test_it_runs_as_in_the_notebook(cell, source):
     cell("got = pool.apply(f)\nexpected = f()\nassert got == expected, (got, expected)")
 
 
+def test_a_pydantic_model(cell):
+    pytest.importorskip("pydantic")
+    cell("""
+        import pydantic
+        class Config(pydantic.BaseModel):
+            lr: float = 1
+            @pydantic.field_validator("lr")
+            @classmethod
+            def halve(cls, lr): return lr / 2
+        given = Config(lr=1)
+        assert pool.apply(lambda: (Config(lr="4"), given)) == (Config(lr=4), given)
+    """)
+
+
 def test_names_imported_from_a_random_module_draw_from_each_workers_own_stream(cell):
     cell("""
         from random import randint, random

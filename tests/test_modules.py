@@ -182,6 +182,22 @@ def test_an_imported_object_is_still_the_modules_own(cell, write):
     cell("lib.options = {'depth': 0}\nassert pool.broadcast(f, 1) == [(11, 0)] * 2")
 
 
+def test_a_modules_model_has_the_notebooks_weights_and_keeps_its_optimizer(cell, write):
+    write(
+        "lib",
+        """
+        import torch
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(net.parameters(), lr=1)
+        def step():
+            net(torch.ones(1)).backward()
+            optimizer.step()
+            return net[0].bias.item()
+        """,
+    )
+    cell("import lib\nassert pool.broadcast(lib.step) == [lib.step()] * 2")
+
+
 def test_a_registry_gets_each_entry_once(cell, write):
     write(
         "registry", "NAMES = []\ndef add(name):\n    assert name not in NAMES; NAMES.append(name)"

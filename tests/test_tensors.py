@@ -310,6 +310,14 @@ def test_an_earlier_array_never_reads_freed_memory(pool, size, export):
     assert (array == 7).all()
 
 
+def test_an_array_of_a_large_result_survives_sending_that_result(pool):
+    tensor = pool.apply(torch.full, ((MIB,), 7))
+    array = tensor.numpy()
+    pool.apply(len, (tensor,))
+    pool.map(lambda n: torch.full((MIB,), n), range(4))
+    assert (array == 7).all()
+
+
 def test_reuse_never_changes_a_result_that_is_still_held(pool):
     held = {}
     for start in range(0, 60, 6):
@@ -354,7 +362,9 @@ def test_reuse_never_changes_what_a_forked_child_holds(tmp_path):
 
 def test_torchs_own_multiprocessing_accepts_what_mpnb_has_shared(pool):
     rows = [mpnb.share(torch.full((size,), 3.0)) for size in (2, 2, MIB)]
-    loader = torch.utils.data.DataLoader(rows, batch_size=None, num_workers=1)
+    loader = torch.utils.data.DataLoader(
+        rows, batch_size=None, num_workers=1, multiprocessing_context="fork"
+    )
     assert [float(row.mean()) for row in loader] == [3, 3, 3]
     assert pool.map(bump, rows) == [4, 4, 4] == [row[0] for row in rows]
 

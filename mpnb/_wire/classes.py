@@ -16,11 +16,17 @@ from mpnb._wire import private
 
 _SHAPING = ("__module__", "__slots__", "__orig_bases__")
 _CTYPES_SHAPING = ("_fields_", "_pack_", "_align_", "_layout_", "_anonymous_", "_type_", "_length_")
+_IMMUTABLE = 1 << 8
 _NOT_SENT = {
     *("__dict__", "__weakref__", "__slotnames__", "__classdictcell__"),
     *("__annotate_func__", "__annotations_cache__"),
 }
 _VIRTUAL_SUBCLASSES, _MEMBERS = "_abc_impl", "__members__"
+
+
+def is_dynamic(cls: type) -> bool:
+    """Whether a class can't be imported, and can be rebuilt. An immutable one is written in C."""
+    return not cls.__flags__ & _IMMUTABLE and not private.is_importable(cls)
 
 
 def skeleton(cls: type) -> tuple[Callable[..., type], tuple[Any, ...]]:
@@ -43,9 +49,9 @@ def _final(cls: type) -> tuple[str, ...]:
 
 def _make_class(meta: Any, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
     meta = meta or type(bases[0])
-    library: Any = next(each for each in meta.__mro__ if private.is_importable(each))
+    library: Any = next(each for each in meta.__mro__ if not is_dynamic(each))
     try:
-        with _without_subclass_hooks(bases, spare=private.is_importable):
+        with _without_subclass_hooks(bases, spare=lambda base: not is_dynamic(base)):
             namespace = library.__prepare__(name, bases)
             namespace.update(body)
             cls: type = library.__new__(meta, name, bases, namespace)

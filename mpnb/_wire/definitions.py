@@ -86,8 +86,7 @@ def is_definition(obj: Any) -> bool:
     if id(obj) in _tokens:
         return True
     if isinstance(obj, type):
-        # Only a class statement's classes can be rebuilt; an immutable type is written in C.
-        return not obj.__flags__ & 1 << 8 and not private.is_importable(obj)
+        return classes.is_dynamic(obj)
     if isinstance(obj, CachedFunction):
         return not private.is_importable_name(obj)
     return isinstance(obj, types.FunctionType) and not private.is_importable(obj)

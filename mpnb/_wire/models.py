@@ -1,5 +1,6 @@
 """Modules, optimizers and TorchScript, where torch's own pickling refuses or drops state."""
 
+import contextlib
 import functools
 import io
 from typing import Any
@@ -56,6 +57,20 @@ def _script(archive: bytes, tensors: dict[str, torch.Tensor]) -> Any:
         *owners, name = path.split(".")
         setattr(functools.reduce(getattr, owners, script), name, tensor)
     return script
+
+
+def adopt_parameters(old: Any, new: Any) -> Any:
+    """`new`, but with the parameter objects of `old`, which an optimizer may hold."""
+    if isinstance(old, Module):
+        earlier = dict(old.named_parameters(remove_duplicate=False))
+        for path, parameter in list(new.named_parameters(remove_duplicate=False)):
+            owner, _, name = path.rpartition(".")
+            setattr(new.get_submodule(owner), name, adopt_parameters(earlier.get(path), parameter))
+    elif isinstance(old, torch.Tensor) and old.requires_grad and old.is_leaf:
+        with contextlib.suppress(RuntimeError):  # They are of different kinds.
+            old.data = new.data
+            return old.requires_grad_(new.requires_grad)
+    return new
 
 
 def _reduce_generator(encoder: Encoder, generator: torch.Generator) -> Any:

@@ -116,6 +116,7 @@ _REDUCERS: dict[Any, Callable[[Any], Any]] = {
     io.TextIOWrapper: _reduce_stream,
     functools.cached_property: lambda p: (_make_cached_property, (p.func, p.attrname)),
     random.Random: lambda generator: reduce_generator(generator, "random:seed"),
+    functools.partialmethod: lambda method: (functools.partialmethod, (method.func,), vars(method)),
     weakref.ref: lambda ref: (_weak_reference, (ref(),)),
     weakref.WeakKeyDictionary: _reduce_weak_dictionary,
     weakref.WeakValueDictionary: _reduce_weak_dictionary,

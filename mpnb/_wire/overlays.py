@@ -128,8 +128,12 @@ def _import_users_of(name: str) -> None:
 def _assign(owner: Any, name: str, value: Any) -> None:
     """Update a container in place, since other modules may have imported it by name."""
     old: Any = vars(owner).get(name)
-    if type(old) is not type(value) or old is value or not modules.is_container(old):
+    if type(old) is not type(value) or old is value:
         definitions.assign(owner, name, value)
+    elif not modules.is_container(old):
+        from mpnb._wire import models  # The notebook must not import torch for this.
+
+        definitions.assign(owner, name, models.adopt_parameters(old, value))
     elif isinstance(old, list):
         old[:] = value
     elif isinstance(old, dict | set):

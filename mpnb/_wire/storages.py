@@ -61,7 +61,10 @@ def _settle(storage: Any, block: Block, former: object = None) -> None:
 
 
 def over(view: memoryview) -> UntypedStorage:
-    return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+    storage: Any = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+    if not _CAN_SWAP:  # Then sharing would unmap it, under any array that points there.
+        storage.mpnb_view = view
+    return storage  # type: ignore[no-any-return]
 
 
 def home_of(storage: Any) -> Home | None:

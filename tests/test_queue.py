@@ -1,11 +1,11 @@
 import collections
 import contextlib
-import gc
 import itertools
 import queue
 import random
 import signal
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ import torch
 
 import mpnb
 from tests.children import finish, start
-from tests.support import run_script
+from tests.support import run_script, wait_until
 
 
 def drain(items):
@@ -211,14 +211,12 @@ def test_killed_readers_and_writers_block_no_one(maxsize):
 
 def test_a_backlog_that_no_one_can_read_is_dropped():
     items = mpnb.Queue()
-    before = set(threading.enumerate())
     for number in range(2000):
         items.put(number)
-    (feeder,) = set(threading.enumerate()) - before
+    outbox = weakref.ref(items._outbox)
+    assert outbox().waiting
     del items
-    gc.collect()
-    feeder.join(20)
-    assert not feeder.is_alive()
+    wait_until(lambda: outbox() is None)
 
 
 def test_a_queue_as_a_global_does_not_look_changed(kernel):

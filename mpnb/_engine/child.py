@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -152,8 +153,14 @@ class Child:
 
     def stop(self, number: int = signal.SIGTERM, grace: float = GRACE) -> None:
         """Send a signal, and kill the child if it is still there after `grace` seconds."""
+        me = weakref.ref(self)  # The timer must not keep the results of a child that has ended.
+
+        def kill() -> None:
+            if child := me():
+                child.kill()
+
         self._driver.call(self._signal, number)
-        self._driver.call(self._driver.call_at, time.monotonic() + grace, self.kill)
+        self._driver.call(self._driver.call_at, time.monotonic() + grace, kill)
 
     def _signal(self, number: int) -> None:
         if self.link and self.exitcode is None:

@@ -4,6 +4,7 @@ A child that exits hands these to its parent. So it can be joined before the que
 and nothing is lost.
 """
 
+import _thread
 import contextlib
 import multiprocessing
 import os
@@ -33,7 +34,7 @@ class Outbox:
     def _reset(self) -> None:
         self.waiting: deque[Datagram] = deque()
         self._lock = threading.Lock()  # Held to take letters from `waiting`.
-        self._feeding = threading.Lock()  # Held for as long as there is a feeder.
+        self._feeding: list[bool] = []  # The feeder thread empties it as it ends.
 
     @staticmethod
     def of(handle: Handle) -> "Outbox":
@@ -63,18 +64,21 @@ class Outbox:
         return not waiting
 
     def _start_feeder(self) -> None:
+        """An interrupt at any point here may start a second feeder, which does no harm."""
         global _exit_is_hooked
-        if self.waiting and not self._feeding.locked():
+        if not self._feeding:
             if not _exit_is_hooked:
                 private.after_joining_children(_at_exit)
                 _exit_is_hooked = True
-            threading.Thread(target=self._feed, name="mpnb-queue", daemon=True).start()
+            feeding = [True]
+            # `Thread.start` waits on a condition, which an interrupt can corrupt.
+            _thread.start_new_thread(self._feed, (feeding,))
+            self._feeding = feeding
 
-    def _feed(self) -> None:
-        # The feeder takes the lock itself, so an interrupt can't leave it held with no feeder.
-        while self.waiting and self._feeding.acquire(blocking=False):
-            self.drain()
-            self._feeding.release()
+    def _feed(self, feeding: list[bool]) -> None:
+        self.drain()
+        feeding.clear()
+        self.drain()  # For a letter that came just before that.
 
     def drain(self) -> None:
         while not self.flush():

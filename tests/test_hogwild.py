@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,6 +17,7 @@ import mpnb
 from mpnb.training import compare, drawing
 from mpnb.training.batches import Batches
 from mpnb.training.coordinator import average
+from mpnb.training.trainer import Recipe, Trainer
 from tests.support import is_gone, run_script, wait_until
 
 MODES = ["lock-free", "locked", "averaging"]
@@ -101,6 +103,12 @@ def test_averaging_takes_the_mean_of_the_copies_by_their_work(train, digits):
         for numbers in ([0, 2], [1])
     )
     torch.testing.assert_close(weights(run.model), (2 * first + second) / 3)
+
+
+def test_a_private_copy_is_stale_by_all_that_others_did_since_the_last_average(digits):
+    recipe = Recipe(network(), CROSS_ENTROPY, Batches(digits, 32, 0), sgd, None, "averaging", 2)
+    counts = np.array([4, 9])  # Ten of these are in the shared weights, so three are not.
+    assert Trainer(recipe, counts, None).train(range(2), 0.1, merged=10).staleness == 2 * 3
 
 
 def test_averaging_leaves_counters_and_frozen_weights_alone():
@@ -362,8 +370,9 @@ def test_compare_overlays_runs_and_labels_stay_text(train):
     by_time, by_updates = figure.axes
     assert [line.get_xdata()[-1] for line in by_updates.lines] == [run.updates] * 2
     assert by_time.get_ylabel() == "training loss"
-    assert [each.get_text() for each in by_updates.get_legend().get_texts()] == [label, "saved"]
-    assert figure._repr_png_()[0].startswith(b"\x89PNG")
+    entries = by_updates.get_legend().get_texts()
+    assert [each.get_text() for each in entries] == [label, "saved"]
+    assert not any(each.get_parse_math() for each in entries)
     assert "_&lt;b&gt;" in drawing.overview(run)
     with pytest.raises(ValueError, match="started"):
         compare([train(start=False)])

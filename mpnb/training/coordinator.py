@@ -75,14 +75,14 @@ class Coordinator:
         while self.has_batches and self._pending < 2 * self._workers:
             # Smaller tasks near the end, so that the workers finish together.
             size = min(self._task_size, (self._total - self._dealt) / self._workers)
-            self._submit((self._deal(math.ceil(size)), self._lr))
+            self._submit(Task(self._deal(math.ceil(size)), self._lr))
         self._collect()
 
     def _train_copies(self) -> None:
         """One round: all workers start from the shared weights, which then become their mean."""
         numbers = self._deal(self._recipe.average_every * self._workers)
         for first in range(min(self._workers, len(numbers))):
-            self._submit((numbers[first :: self._workers], self._lr))
+            self._submit(Task(numbers[first :: self._workers], self._lr, numbers.start))
         reports = self._collect_all()
         shares = [report.updates / len(numbers) for report in reports]
         self._recipe.model.load_state_dict(average([each.weights for each in reports], shares))
@@ -95,7 +95,7 @@ class Coordinator:
         self._measuring = True
         self._submit(None)
 
-    def _submit(self, task: Task) -> None:
+    def _submit(self, task: Task | None) -> None:
         self._tasks.put(task)
         self._pending += 1
 

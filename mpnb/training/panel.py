@@ -4,6 +4,7 @@ import contextvars
 import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +21,7 @@ from mpnb.widgets.polling import Pacer, poller
 if TYPE_CHECKING:
     from mpnb.training.run import Run
 
+BUSY_AFTER = 1.5  # Seconds. A quick cell should not make the controls blink.
 KERNEL_BUSY = "The controls work when no cell is running, and during `await run`."
 STYLE = """
 .mp-card .mp-footer .widget-slider { width: 270px; margin: 8px 0 0; font: inherit; }
@@ -45,7 +47,7 @@ class Panel:
         self._lock = threading.RLock()
         self._context = contextvars.copy_context()  # Its messages belong to the cell that shows it.
         self._pacer, self._probe = Pacer(), KernelProbe()
-        self._unanswered = 0  # Drawings in a row at which the kernel was busy.
+        self._last_free = time.monotonic()
         self._woken, self._following, self._failure = True, False, ""
         self._settings = run.workers, run.lr
         self._charts, self._note = ipywidgets.HTML(), ipywidgets.HTML()
@@ -55,7 +57,7 @@ class Panel:
         middle = round(math.log10(run.lr or 0.01))
         self._workers = self._slider(ipywidgets.IntSlider, "workers", "Workers", min=1, max=most)
         self._lr = self._slider(
-            ipywidgets.FloatLogSlider, "lr", "Learning rate", min=middle - 3, max=middle + 2
+            ipywidgets.FloatLogSlider, "lr", "Learning rate", min=middle - 2, max=max(middle + 2, 1)
         )
         styles = ipywidgets.HTML(style_sheet() + tag("style", Html(STYLE)))
         sliders = ipywidgets.HBox([self._workers, self._lr], layout={"flex_flow": "row wrap"})
@@ -98,8 +100,9 @@ class Panel:
         state = run.state
         self._charts.value = overview(run)
         # A click made while a cell runs would act only later.
-        self._unanswered = 0 if self._probe.is_free() else self._unanswered + 1
-        blocked = state == "running" and self._unanswered > 2
+        if self._probe.is_free():
+            self._last_free = time.monotonic()
+        blocked = state == "running" and time.monotonic() - self._last_free > BUSY_AFTER
         for button in self._buttons:
             button.disabled = blocked or state not in BUTTONS[button.description][1]
         self._workers.disabled = self._lr.disabled = blocked

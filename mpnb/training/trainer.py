@@ -17,7 +17,6 @@ from mpnb.training.batches import Batches
 
 Mode = Literal["lock-free", "locked", "averaging"]
 Weights = dict[str, Any]
-Task = tuple[range, float] | None  # Batch numbers and a learning rate, or None to measure.
 
 
 @dataclass(frozen=True)
@@ -31,6 +30,14 @@ class Recipe:
     metric: Callable[[Any], Any] | None
     mode: Mode
     average_every: int
+
+
+class Task(NamedTuple):
+    """Batches to train on. When averaging, `merged` counts the updates in the shared weights."""
+
+    numbers: range
+    lr: float
+    merged: int = 0
 
 
 class Report(NamedTuple):
@@ -66,13 +73,13 @@ class Trainer:
         self.optimizer = recipe.optimizer(self.model.parameters())
         self.first_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
 
-    def train(self, numbers: range, lr: float) -> Report:
+    def train(self, numbers: range, lr: float, merged: int) -> Report:
         for group, first in zip(self.optimizer.param_groups, self.first_lrs, strict=True):
             group["lr"] = lr * (first / self.first_lrs[0])
         began, total_loss, staleness = time.monotonic(), 0.0, 0
         if self.private:
             self.model.load_state_dict(self.recipe.model.state_dict())
-        seen = self.updates_by_others()
+            seen = merged - int(self.counts[self.index])
         for number in numbers:
             *inputs, target = self.recipe.batches[number]
             self.optimizer.zero_grad()
@@ -82,8 +89,8 @@ class Trainer:
             total_loss += _finite(loss.item(), number, lr)
             loss.backward()
             with self.lock:
-                staleness += self.updates_by_others() - seen
                 self.optimizer.step()  # Writes the weights.
+                staleness += self.updates_by_others() - seen
                 self.counts[self.index] += 1
         weights = self.model.state_dict() if self.private else None
         seconds = time.monotonic() - began
@@ -128,5 +135,6 @@ def set_up(recipe: Recipe, counts: NDArray[np.int64], lock: Any) -> None:
     _trainer = Trainer(recipe, counts, lock)
 
 
-def perform(task: Task) -> Report | Score:
+def perform(task: Task | None) -> Report | Score:
+    """Train, or with no task, measure."""
     return _trainer.measure() if task is None else _trainer.train(*task)

@@ -63,7 +63,7 @@ CLAIMS = {
         "all(accuracy(run.model) > 0.9 for run in digit_runs)",
         "len({run.updates for run in digit_runs}) == 1",
         "all(error(run.model) < 0.2 for run in [*matrix_runs[:3], doubled])",
-        "error(matrix_runs[3].model) > 0.3",  # Averaging at the same rate is far behind.
+        "error(matrix_runs[3].model) > 0.4",  # Averaging at the same rate is far behind.
         "playground.state == 'ready'",
     ],
     "08_a3c": [

@@ -11,7 +11,10 @@ from mpnb.processes.semaphores import Numbers
 
 suite = pytest.importorskip("test._test_multiprocessing", reason="this Python has no test package")
 
+STANDARD_SERVER = "signals the standard library's fork server; test_process.py kills mpnb's"
 EXCLUDED = {
+    "_TestProcess.test_forkserver_sigint": STANDARD_SERVER,
+    "_TestProcess.test_forkserver_sigkill": STANDARD_SERVER,
     "_TestProcess.test_parent_process": "a process does not outlive its parent",
     "_TestQueue.test_queue_feeder_donot_stop_onexc": "put raises if it can't pickle its item",
     "_TestQueue.test_queue_feeder_on_queue_feeder_error": "it subclasses the standard queue",

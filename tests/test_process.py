@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import mpnb
+from mpnb._engine import driver
 from tests.children import finish, start
 from tests.support import is_gone, run_script, wait_until
 
@@ -241,3 +242,23 @@ def test_terminate_and_kill_give_their_signals():
     first.join()
     second.join()
     assert (first.exitcode, second.exitcode) == (-signal.SIGTERM, -signal.SIGKILL)
+
+
+def test_a_process_outlives_the_fork_server_and_the_next_one_starts():
+    go = mpnb.Event()
+    survivor = start(lambda: go.wait() and sys.exit(7))
+    server = psutil.Process(survivor.pid).parent()
+    assert server.ppid() == os.getpid()
+    server.kill()
+    wait_until(lambda: is_gone(server.pid))
+    finish(start(go.set))
+    survivor.join()
+    assert survivor.exitcode == 7
+
+
+def test_a_manager_that_is_collected_in_the_drivers_thread_does_not_hang_it():
+    managers = [mpnb.Manager()]
+    (server,) = mpnb.active_children()
+    driver.current().run(managers.clear)
+    server.join()
+    finish(start(int))

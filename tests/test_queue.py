@@ -209,6 +209,17 @@ def test_killed_readers_and_writers_block_no_one(maxsize):
     finish(writer)
 
 
+def test_a_slot_that_a_killed_process_held_comes_back():
+    items = mpnb.Queue(1)
+    finish(start(items._slots.acquire))
+    for word in ("first", "second"):
+        items.put_nowait(word)
+        with pytest.raises(queue.Full):
+            items.put_nowait("too many")
+        assert items.get() == word
+    assert items.qsize() == 0
+
+
 def test_a_backlog_that_no_one_can_read_is_dropped():
     items = mpnb.Queue()
     for number in range(2000):

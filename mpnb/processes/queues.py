@@ -72,10 +72,12 @@ class Queue(Shared):
         while not self._slots.acquire(True, max(0, min(0.1, deadline - time.monotonic()))):
             if reader.is_ready(select.POLLIN, 0):
                 held_items = time.monotonic()
+                if held_items >= deadline:
+                    raise queue.Full
             elif time.monotonic() - held_items > _PATIENCE:
                 return  # It is full of nothing: a process was killed while it held the slot.
-            if time.monotonic() >= deadline:
-                raise queue.Full
+            else:
+                reader.is_ready(select.POLLIN, 0.001)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         reader = self._end()

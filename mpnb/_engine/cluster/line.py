@@ -90,7 +90,7 @@ class Line:
             self._consumed_here += _size(pickled, data)
             try:
                 getattr(self._receiver, f"on_{kind}")(*body, *(() if data is None else (data,)))
-            except Exception as error:  # The events after it may be for other children.
+            except BaseException as error:  # The events after it may be for other children.
                 self.crashed(error)
         if self._owes_report():
             self._wake()

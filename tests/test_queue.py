@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import mpnb
+from mpnb._os.handles import Block
 from tests.children import finish, start
 from tests.support import run_script, wait_until
 
@@ -29,6 +30,21 @@ def test_a_tensor_that_is_put_becomes_shared():
     assert tensor.is_shared()
     finish(start(lambda: items.get().add_(1)))
     assert tensor.tolist() == [1, 1, 1]
+
+
+def test_only_a_buffer_that_comes_again_stays_mapped_and_not_for_long():
+    items = mpnb.Queue()
+
+    def mapping_after(arrivals):
+        finish(start(lambda: list(map(items.put, [torch.zeros(1 << 20)] * arrivals))))
+        for _ in range(arrivals):
+            tensor = items.get()
+        return weakref.ref(Block.containing(tensor.data_ptr(), 1).handle.mapping)
+
+    assert mapping_after(1)() is None
+    mapping = mapping_after(2)
+    assert mapping() is not None
+    wait_until(lambda: mapping() is None)
 
 
 def test_a_writer_can_be_joined_before_its_items_are_read():

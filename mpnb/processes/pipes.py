@@ -13,6 +13,7 @@ from mpnb._os.handles import Handle
 from mpnb._wire import letters, primitives
 from mpnb._wire.encoder import Encoder, register
 from mpnb._wire.private import processes as private
+from mpnb.processes import recurring
 
 SERIALIZER = "mpnb"
 
@@ -45,7 +46,9 @@ class Connection(primitives.Shared, connection.Connection):  # type: ignore[type
             mark, handles = carrier.take(wait=True, size=1) or (b"", ())
         if not mark:
             raise OSError("got end of file during message")
-        return letters.read(data, handles)
+        obj = letters.read(data, handles)
+        recurring.note(handles)
+        return obj
 
     @contextlib.contextmanager
     def _carrier(self) -> Iterator[End]:

@@ -6,7 +6,6 @@ import queue
 import select
 import time
 import types
-from collections.abc import Sequence
 from typing import Any
 
 from mpnb._engine.outbox import Outbox
@@ -16,11 +15,10 @@ from mpnb._os.handles import Handle
 from mpnb._wire import letters
 from mpnb._wire.encoder import Encoder
 from mpnb._wire.primitives import Shared
-from mpnb.processes import semaphores
+from mpnb.processes import recurring, semaphores
 from mpnb.processes.semaphores import COUNTING, MAX_VALUE
 
 _PATIENCE = 0.5  # Seconds after which an item that is counted, but never comes, is taken as lost.
-_KEEP_MAPPED_UP_TO = 4 << 20
 
 
 class Queue(Shared):
@@ -44,7 +42,6 @@ class Queue(Shared):
         self._slots = slots
         self._maxsize = slots.maxvalue
         self._lost = 0
-        self._mapped: Sequence[Handle] = ()  # Small tensors come in runs from one slab.
 
     def _reduce_for(self, encoder: Encoder) -> Any:
         ends = encoder.carry(self._end().handle), encoder.carry(self._outbox.end.handle)
@@ -92,9 +89,7 @@ class Queue(Shared):
             pass
         obj = letters.read(data, handles)
         if handles:
-            self._mapped = [
-                each for each in handles if each.mapping and each.mapping.size <= _KEEP_MAPPED_UP_TO
-            ]
+            recurring.note(handles)
         return obj
 
     def _wait_for_item(self, reader: End, deadline: float) -> Datagram:
@@ -143,7 +138,7 @@ class Queue(Shared):
 
     def close(self) -> None:
         """This process is done with the queue. What it has put is still delivered."""
-        self._reader, self._mapped = None, ()
+        self._reader = None
 
     def join_thread(self) -> None:
         """Wait until what this process has put has left it. Only after `close`."""
@@ -156,7 +151,7 @@ class Queue(Shared):
         self._outbox.waits_at_exit = False
 
 
-_LOCAL = {"_reader", "_outbox", "_slots", "_maxsize", "_lost", "_mapped"}
+_LOCAL = {"_reader", "_outbox", "_slots", "_maxsize", "_lost"}
 
 
 def _queue(kind: type[Queue], reader: int, writer: int, slots: semaphores.Semaphore) -> Queue:

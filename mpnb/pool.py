@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from mpnb import _checks, widgets
+from mpnb._engine import shortcut
 from mpnb._engine.applies import ApplyCalls
 from mpnb._engine.calls import Call, MapCall, Options
 from mpnb._engine.code import Code
@@ -13,6 +14,8 @@ from mpnb._engine.engine import Engine
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.streams import IMapIterator, StreamCall
 from mpnb._engine.transport import transport_for
+from mpnb._engine.waiting import can_wait
+from mpnb._wire.plain import are_atoms
 from mpnb.status import Status
 
 if TYPE_CHECKING:
@@ -111,13 +114,17 @@ class Pool:
         """Run `func(*args, **kwds)` in a worker, and return its result."""
         __tracebackhide__ = True
         options = _options(None, task_timeout, retries, return_exceptions)
-        result = self._apply(func, args, kwds, None, None, options, False)
         try:
+            result = self._apply(func, args, kwds, None, None, options, False)
+            if type(result) is not AsyncResult:
+                return result  # type: ignore[no-any-return]
             result._wait()
         except BaseException:
-            result.cancel()
+            for unfinished in list(self._engine.callbacks.owed):
+                if unfinished._caller == threading.get_ident():
+                    unfinished.cancel()
             raise
-        return result.get()
+        return result.get()  # type: ignore[no-any-return]
 
     def apply_async(
         self,
@@ -133,7 +140,7 @@ class Pool:
     ) -> AsyncResult[T]:
         """Start `func(*args, **kwds)` in a worker, and return at once."""
         options = _options(None, task_timeout, retries, return_exceptions)
-        return self._apply(func, args, kwds, callback, error_callback, options, True)
+        return self._apply(func, args, kwds, callback, error_callback, options, True)  # type: ignore[no-any-return]
 
     def map(
         self,
@@ -281,7 +288,7 @@ class Pool:
             raise
         engine.callbacks.join()
         error, engine.start_error = engine.start_error, None
-        if error:
+        if error is not None:
             raise error
 
     def is_running(self) -> bool:
@@ -317,7 +324,7 @@ class Pool:
             return
         engine, owed = self._engine, self._engine.callbacks.owed
         try:
-            while waiting := [result for result in list(owed) if not result.ready()]:
+            while can_wait() and (waiting := [each for each in list(owed) if not each.ready()]):
                 for result in waiting:
                     result._wait()
         except BaseException:
@@ -364,8 +371,10 @@ class Pool:
         error_callback: Callback,
         options: Options,
         background: bool,
-    ) -> AsyncResult[T]:
-        engine = self._engine
+    ) -> Any:
+        """An `AsyncResult`, or for a blocking call perhaps the result itself."""
+        __tracebackhide__ = True
+        engine, args = self._engine, tuple(args)
         code = self._code(function)
         with self._lock:
             self._check_running()
@@ -381,11 +390,17 @@ class Pool:
                 group = engine.group = ApplyCalls(engine, code, options, background)
                 group.number = self._call_count
                 engine.history.open(group.tally)
-            result: AsyncResult[T] = group.add(tuple(args), kwargs, callback, error_callback)
+            result = shortcut.NOT_TAKEN
+            if not (background or kwargs) and options is _DEFAULTS and are_atoms(args):
+                result = shortcut.apply(group, args, self)
+            if result is shortcut.NOT_TAKEN:
+                try:
+                    result = group.add(args, kwargs, callback, error_callback)
+                finally:
+                    engine.driver.call_when_awake(engine.submit, group, self)
+                if not engine.all_busy or group.tally.total == 1:
+                    engine.driver.wake()
             self._call_count += 1
-            engine.driver.call_when_awake(engine.submit, group, self)
-        if not engine.all_busy or group.tally.total == 1:
-            engine.driver.wake()
         widgets.watch(self, self._show)
         return result
 
@@ -397,9 +412,14 @@ class Pool:
         options: Options,
         callbacks: tuple[Callback, Callback] | None = None,
     ) -> MapCall:
+        __tracebackhide__ = True
         self._check_running()
-        values: Sequence[Any] = iterable if type(iterable) is range else list(iterable)
-        return MapCall(self._engine, self._code(function), kind, options, values, callbacks)
+        try:
+            values: Sequence[Any] = iterable if type(iterable) is range else list(iterable)
+            return MapCall(self._engine, self._code(function), kind, options, values, callbacks)
+        except BaseException:
+            self._engine.salvage = dict  # This is now the latest map that failed.
+            raise
 
     def _submit(self, call: Call) -> None:
         engine = self._engine
@@ -440,6 +460,8 @@ class Pool:
         results: IMapIterator[T] = IMapIterator(call, self)
         try:
             self._submit(call)
-        finally:
             call.feeder.start()
+        except BaseException:
+            self._engine.interrupt(call)
+            raise
         return results

@@ -283,3 +283,37 @@ def test_a_fault_in_mpnb_itself_is_an_error_and_not_a_hang(pool, monkeypatch):
     with pytest.raises(ValueError, match="the real cause"):
         pool.map(abs, [1, 2, 3])
     assert not pool.is_running()
+
+
+def test_a_worker_that_keeps_dying_as_it_receives_an_item_fails_that_item():
+    def stop_reading():
+        from mpnb._os.channel import Channel
+
+        real = Channel._parse
+        Channel._parse = lambda self, data: os._exit(7) if len(data) > 1 << 20 else real(self, data)
+
+    with mpnb.Pool(1, stop_reading) as pool:
+        with pytest.raises(mpnb.WorkerDied, match="code 7"):
+            pool.map(len, [bytes(2 << 20)])
+        assert_works(pool)
+
+
+def test_sys_exit_does_not_wait_for_the_tasks_children(make_pool):
+    def task():
+        mpnb.Process(target=time.sleep, args=(3600,)).start()
+        sys.exit(4)
+
+    with pytest.raises(mpnb.WorkerDied, match="code 4"):
+        make_pool(1).apply_async(task).get(60)
+
+
+def test_a_signal_handler_that_raises_at_any_moment_never_misplaces_a_result(pool):
+    def task(x):
+        if x % 50 == 0:
+            signal.signal(signal.SIGALRM, lambda *_: raise_error())
+            signal.setitimer(signal.ITIMER_REAL, 1e-6 * (1 + x % 97))
+        return [x] if x % 2 else x
+
+    results = list(pool.imap(task, range(3000), return_exceptions=True))
+    assert len(results) == 3000
+    assert all(isinstance(y, Exception) or y in (x, [x]) for x, y in enumerate(results))

@@ -198,3 +198,78 @@ def test_a_forked_child_cannot_use_the_pool_and_does_not_hang(tmp_path):
         """,
     )
     assert done.stdout.endswith("a forked child can't use it [2]\n[1]\n")
+
+
+def test_a_pool_may_be_ended_by_a_finalizer(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        import mpnb
+        from mpnb._engine import driver
+
+        class Owner:
+            def __init__(self):
+                self.pool = mpnb.Pool(1)
+            def __del__(self):
+                self.pool.close()
+                self.pool.join()
+
+        def rows():
+            with mpnb.Pool(1) as pool:
+                yield from pool.imap(abs, range(-9, 0))
+
+        owners, at_exit, half_read = [Owner()], Owner(), rows()
+        driver.current().run(owners.clear)  # As the garbage collector may.
+        print(next(half_read))
+        """,
+    )
+    assert (done.stdout, done.stderr) == ("9\n", "")
+
+
+def test_a_module_may_use_a_pool_while_it_is_imported(tmp_path):
+    (tmp_path / "prepare.py").write_text(
+        "import dataclasses, mpnb\n"
+        "print('imported')\n"
+        "@dataclasses.dataclass\n"
+        "class Row:\n    x: int\n"
+        "def double(row):\n    return Row(row.x * 2)\n"
+        "assert mpnb.map(double, [Row(1)]) == [Row(2)]\n"
+    )
+    assert run_script(tmp_path, "import prepare").stdout == "imported\n"
+
+
+def test_interrupts_at_random_moments_wedge_nothing(tmp_path):
+    done = run_script(
+        tmp_path,
+        """
+        import itertools, random, signal, time, mpnb
+
+        armed = False
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt)
+        random.seed(0)
+        with mpnb.Pool(2) as pool:
+            calls = [
+                lambda: pool.apply(time.sleep, (3600,)),
+                lambda: pool.map(time.sleep, [3600]),
+                lambda: list(pool.imap(time.sleep, [3600])),
+                lambda: [pool.apply(abs, (x,)) for x in itertools.count()],
+                lambda: sum(pool.imap(abs, itertools.count())),
+            ]
+            for call in calls * 20:
+                try:
+                    armed = True
+                    signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-5, -2), 0.5)
+                    call()
+                except KeyboardInterrupt:
+                    pass
+                assert pool.broadcast(abs, -1) == [1, 1]
+        print("fine")
+        """,
+    )
+    assert done.stdout == "fine\n"

@@ -534,3 +534,117 @@ def test_bad_arguments(pool, call, error, words):
     with pytest.raises(error, match=words):
         call(pool)
     assert pool.map(square, [2]) == [4]
+
+
+def test_quick_applies_do_all_that_slow_ones_do(pool, capsys):
+    """After a few quick calls the caller talks to the worker itself."""
+
+    def task(kind):
+        if kind == "print":
+            print("from python")
+        elif kind == "write":
+            os.write(1, b"from C\n")
+        elif kind == "exit":
+            os._exit(5)
+        return {"slow": lambda: time.sleep(0.05), "list": list, "raise": {}.popitem}.get(
+            kind, str
+        )()
+
+    def after_quick_calls(kind):
+        assert [pool.apply(task, ("quick",)) for _ in range(50)] == [""] * 50
+        return pool.apply(task, (kind,))
+
+    assert (after_quick_calls("slow"), after_quick_calls("list")) == (None, [])
+    for kind, text in (("print", "from python\n"), ("write", "from C\n")):
+        after_quick_calls(kind)
+        assert capsys.readouterr().out == text
+    with pytest.raises(KeyError):
+        after_quick_calls("raise")
+    with pytest.raises(mpnb.WorkerDied, match=r"task\('exit'\)"):
+        after_quick_calls("exit")
+    jobs = pool.status().jobs
+    assert (sum(job.done for job in jobs), sum(job.failed for job in jobs)) == (304, 2)
+
+
+def test_flat_dicts_are_copied_for_each_item_and_result(pool):
+    shared = {"count": 0}
+
+    def task(item):
+        item["count"] += 1
+        shared["count"] = item["count"], os.urandom(8)
+        shared["count"] = repr(shared["count"])
+        return shared
+
+    results = pool.map(task, [{"count": 0}] * 5000)
+    assert len({each["count"] for each in results}) == 5000
+    assert all(each["count"].startswith("(1, ") for each in results)
+
+
+def test_imap_takes_an_iterable_whose_length_is_unknown(pool):
+    class Loader:
+        def __len__(self):
+            raise TypeError("no length")
+
+        def __iter__(self):
+            return iter([1, 2])
+
+    assert list(pool.imap(square, Loader())) == [1, 4]
+
+
+def test_imap_stops_reading_ahead_when_items_grow(pool):
+    read = itertools.count()
+
+    def source():
+        yield from range(100_000)
+        while True:
+            next(read)
+            yield bytes(8 << 20)
+
+    results = pool.imap(bool, source())
+    assert sum(itertools.islice(results, 100_001)) == 100_000
+    wait_until(lambda: results._call.has_room)
+    assert next(read) < 100
+
+
+def test_a_callback_may_wait_for_a_future(pool):
+    executor, seen = pool.executor(), []
+    pool.apply_async(int, callback=lambda _: seen.append(executor.submit(abs, -1).result(30))).get()
+    assert seen == [1]
+
+
+def test_salvage_is_never_of_an_older_map(pool):
+    pool.resize(1)
+    with pytest.raises(KeyError):
+        pool.map(fail_on_three, range(5))
+    assert pool.salvage() == {0: 0, 1: 1, 2: 2}
+    lock = threading.Lock()
+    with pytest.raises(mpnb.SerializationError):
+        pool.map(lambda _: lock, range(5))
+    assert pool.salvage() == {}
+
+
+def test_a_clean_exit_loses_nothing_that_the_workers_were_writing(tmp_path):
+    def set_up():
+        import sys
+
+        sys.stdout = (tmp_path / "log").open("w")
+
+    def task():
+        print("logged")
+        threading.Timer(0.05, (tmp_path / "saved").touch).start()
+
+    with mpnb.Pool(1, set_up) as pool:
+        pool.apply(task)
+    assert (tmp_path / "log").read_text() == "logged\n" and (tmp_path / "saved").exists()
+
+
+def test_a_large_global_is_fresh_however_often_it_has_been_seen_unchanged(pool):
+    table = np.zeros(1 << 20)
+
+    def look(index):
+        return float(table[index])
+
+    for value, index in enumerate((0, 500_000, -1, 500_001), 1):
+        assert [pool.apply(look, (index,)) for _ in range(6)] == [0] * 6
+        table[index] = value
+        assert pool.apply(look, (index,)) == value

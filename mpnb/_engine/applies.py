@@ -1,15 +1,16 @@
 """`apply` and `apply_async`."""
 
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from mpnb._engine import items
 from mpnb._engine.backlog import GONE, Backlog
 from mpnb._engine.calls import Call, Options
 from mpnb._engine.code import Code
 from mpnb._engine.items import Item
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._wire import diagnose
+from mpnb._wire.plain import are_atoms
 from mpnb.errors import CancelledError
 
 if TYPE_CHECKING:
@@ -31,14 +32,17 @@ class ApplyCalls(Call):
     ) -> AsyncResult[Any]:
         """In the caller's thread, under the pool's lock."""
         result: AsyncResult[Any] = AsyncResult(self, callback, error_callback)
-        if kwargs or not items.is_plain(args):
+        if kwargs or not are_atoms(args):
             subject = f"`{self.tally.name}` was called with (args, kwargs)"
             result._item = self.packer.pack((args, dict(kwargs or {})), subject)
         else:
             result._item = args
+        if not self.tally.background:
+            result._caller = threading.get_ident()
         self.tally.total += 1  # type: ignore[operator]
+        # No call comes between these two, so no interrupt can.
         self.callbacks.owed[result] = None
-        self._backlog.entries.append(result)
+        self._backlog.entries += (result,)
         return result
 
     def available(self) -> int:

@@ -14,6 +14,7 @@ from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.route import Route
 from mpnb._engine.scheduler import Batch, Job
 from mpnb._wire import diagnose
+from mpnb._wire.plain import all_plain
 from mpnb.status import JobState, JobStatus
 
 if TYPE_CHECKING:
@@ -72,6 +73,7 @@ class Call(Job):
         self.engine = engine
         self.code: Code = code
         self.options = options
+        self.item_seconds = engine.last_pace[1] if engine.last_pace[0] == id(code) else None
         self.style = "apply" if "apply" in kind else "star" if "star" in kind else "map"
         self.error: BaseException | None = None  # Why it was stopped.
         self.number = 0  # Its place among the pool's calls, for seeding.
@@ -111,7 +113,7 @@ class Call(Job):
 
     def shipment(self, batch: Batch) -> Shipment:
         chosen = self.items(batch.first, batch.stop)
-        return Shipment(chosen) if items.all_plain(chosen) else items.ship(chosen)
+        return items.ship(chosen) if Item in set(map(type, chosen)) else Shipment(chosen)
 
     def packing_error(self, index: int) -> BaseException | None:
         item = self.items(index, index + 1)[0]
@@ -140,10 +142,10 @@ class MapCall(Call):
     ) -> None:
         super().__init__(engine, code, kind, options, background=callbacks is not None)
         self.stop_on_error = not options.return_exceptions
-        self._plain = items.all_plain(values)
+        self._holds_packed = False
         # The caller may change an item as soon as a background call returns.
-        if self.tally.background and not self._plain:
-            values = self.packer.pack_front(values, whole=True)
+        if self.tally.background:
+            values = all_plain(values) or self.packer.pack_front(values, whole=True)
         self._items: Any = values
         self.tally.total = len(values)
         self._results = [MISSING] * len(values)
@@ -160,8 +162,9 @@ class MapCall(Call):
 
     def shipment(self, batch: Batch) -> Shipment:
         chosen = self._items[batch.first : batch.stop]
-        if self._plain:
-            return Shipment(chosen)
+        if values := all_plain(chosen):
+            return Shipment(values)
+        self._holds_packed = True
         packed = self.packer.pack_front(chosen, whole=self.chunksize is not None)
         self._items[batch.first : batch.first + len(packed)] = packed
         return items.ship(packed)
@@ -169,7 +172,7 @@ class MapCall(Call):
     def accept(self, first: int, values: list[Any], nbytes: int) -> None:
         stop = first + len(values)
         self._results[first:stop] = values
-        if not self._plain:
+        if self._holds_packed:
             self._items[first:stop] = [None] * len(values)  # Frees their shared memory for reuse.
         self._remaining -= len(values)
         if not self._remaining:

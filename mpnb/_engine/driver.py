@@ -16,12 +16,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from mpnb._engine.waiting import DRIVER_NAME, Bell
 from mpnb._os import system
 
 T = TypeVar("T")
 Handler = Callable[[], object]
 
 READ, WRITE = select.POLLIN, select.POLLOUT
+_LONGEST_TURN = 5.0
 
 
 class Driver:
@@ -34,10 +36,13 @@ class Driver:
         self._poller, self._time_unit = system.poller()
         self._asleep = False
         self.forked = False
+        # Held except in the driver's sleep. Another thread that takes it may act as the driver.
+        self.turn_lock = threading.Lock()
+        self.left_undone: Handler | None = None  # Run if that thread does not finish its turn.
         self._alarm, self._bell = os.pipe()
         os.set_blocking(self._bell, False)
         self.watch(self._alarm, self._silence)
-        self._thread = threading.Thread(target=self._loop, name="mpnb-driver", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name=DRIVER_NAME, daemon=True)
         self._thread.start()
 
     # For any thread.
@@ -51,6 +56,12 @@ class Driver:
     def call_when_awake(self, function: Callable[..., Any], *args: Any) -> None:
         self._calls.append((function, args))
 
+    def call_first(self, function: Callable[..., Any], *args: Any) -> None:
+        self._calls.appendleft((function, args))
+
+    def is_idle(self) -> bool:
+        return self._asleep and not self._calls and not self.left_undone
+
     def wake(self) -> None:
         if self._asleep and not self.forked:
             with contextlib.suppress(BlockingIOError):
@@ -62,19 +73,18 @@ class Driver:
         if self.is_current_thread():
             return function(*args)
         outcome: list[Any] = []
-        done = threading.Lock()
-        done.acquire()
+        done = Bell()
 
         def attempt() -> None:
             try:
                 outcome[:] = function(*args), None
             except BaseException as error:
                 outcome[:] = None, error
-            done.release()
+            done.ring()
 
         self.call(attempt)
-        wait_for(done)
-        if outcome[1]:
+        done.wait_until(lambda: outcome)
+        if outcome[1] is not None:
             raise outcome.pop()
         return outcome[0]  # type: ignore[no-any-return]
 
@@ -103,6 +113,10 @@ class Driver:
             return
         self._poller.modify(fd, READ | WRITE if on_writable else READ)
 
+    def mute(self, fd: int, muted: bool) -> None:
+        if fd in self._readers:
+            self._poller.modify(fd, 0 if muted else READ | WRITE * (fd in self._writers))
+
     def forget(self, fd: int) -> None:
         self._writers.pop(fd, None)
         if self._readers.pop(fd, None):
@@ -113,19 +127,31 @@ class Driver:
 
     def _loop(self) -> None:
         while True:
-            self._turn()
+            events = self._sleep()
+            # A signal handler that waits for us may have broken into another thread's turn.
+            locked = self.turn_lock.acquire(timeout=_LONGEST_TURN)
+            self._turn(events)
+            if locked:
+                self.turn_lock.release()
 
-    def _turn(self) -> None:
+    def _sleep(self) -> list[tuple[int, int]]:
         calls, timers = self._calls, self._timers
         self._asleep = True
-        if calls:
+        if calls or self.left_undone:
             timeout: float | None = 0
         elif timers:
             timeout = min(max(0.0, timers[0][0] - time.monotonic()), 3600) * self._time_unit
         else:
             timeout = None
-        events = self._poller.poll(timeout)
+        events: list[tuple[int, int]] = self._poller.poll(timeout)
         self._asleep = False
+        return events
+
+    def _turn(self, events: list[tuple[int, int]]) -> None:
+        calls, timers = self._calls, self._timers
+        if self.left_undone:
+            _guarded(self.left_undone)
+            self.left_undone = None
         # Calls come first, so that work submitted meanwhile is known when a worker comes free.
         for _ in range(len(calls)):
             function, args = calls.popleft()
@@ -149,19 +175,6 @@ def _guarded(function: Callable[..., Any], *args: Any) -> None:
             function.__self__.crashed(error)  # type: ignore[attr-defined]
         except BaseException:
             traceback.print_exc()
-
-
-def wait_for(lock: threading.Lock, timeout: float | None = None) -> bool:
-    """Acquire a lock, waking now and then: a signal sent to another thread would not wake us."""
-    if timeout is None:
-        while not lock.acquire(timeout=0.2):
-            pass
-        return True
-    deadline = time.monotonic() + timeout
-    while not lock.acquire(timeout=min(0.2, max(0.0, deadline - time.monotonic()))):
-        if time.monotonic() >= deadline:
-            return False
-    return True
 
 
 def current() -> Driver:

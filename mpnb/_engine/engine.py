@@ -5,8 +5,8 @@ Methods run in the driver's thread unless they say otherwise.
 
 import collections
 import contextlib
+import functools
 import math
-import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ from mpnb._engine.route import Route
 from mpnb._engine.scheduler import Batch, Loss, Scheduler, Seat, State
 from mpnb._engine.streams import StreamCall
 from mpnb._engine.transport import Transport
+from mpnb._engine.waiting import Bell, can_wait
 from mpnb._engine.worker import Worker
 from mpnb._wire import capture
 from mpnb._worker.profile import Profile
@@ -28,7 +29,7 @@ from mpnb.errors import CancelledError, TaskTimeout, WorkerDied, describe_exit
 from mpnb.status import Outcome, Span, Status
 
 _TIDY_SECONDS = 0.5
-_EXIT_SECONDS = 5.0
+_EXIT_SECONDS = 10.0
 _INTERRUPT_SECONDS = 0.6
 
 open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
@@ -56,6 +57,8 @@ class Engine:
         self.workers: list[Worker] = []
         self.salvage: Callable[[], dict[int, Any]] = dict
         self.group: Any = None  # The run of `apply` calls that the next one may join.
+        # The last job's code and time for an item, if tiny: a loop of short maps need not measure.
+        self.last_pace: tuple[int, float | None] = 0, None
         self.all_busy = False  # Then a worker's results will wake the driver soon enough.
         self.closing = self.ended = False
         self.start_error: BaseException | None = None  # Not yet raised to anyone.
@@ -63,30 +66,21 @@ class Engine:
         self._devices = devices
         self._initializer: tuple[Code, bytes | None] | None = None
         self._calls: dict[Call, object] = {}  # Unfinished calls. Each keeps its Pool alive.
-        self._changed = threading.Condition()
+        self._changed = Bell()
         self._armed = math.inf
         self._set_size(size)
 
     # For any thread.
 
-    def wait_until(self, condition: Callable[[], object], timeout: float = math.inf) -> None:
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """Where waiting is impossible, the driver or the lifelines finish the job by themselves."""
         self.driver.check_usable()
-        deadline = time.monotonic() + timeout
-        with self._changed:
-            while not condition() and (left := deadline - time.monotonic()) > 0:
-                self._changed.wait(min(left, 0.2))
+        if can_wait():
+            self._changed.wait_until(condition, timeout)
 
     def has_started(self) -> bool:
-        return (
-            self.ended
-            or self.scheduler.paused
-            or all(
-                worker.seat.state not in (State.EMPTY, State.ENDING)
-                and worker.link
-                and worker.link.pid
-                for worker in self.workers[: self.scheduler.size]
-            )
-        )
+        wanted = self.workers[: self.scheduler.size]
+        return self.ended or self.scheduler.paused or not any(each.awaited for each in wanted)
 
     def interrupt(self, call: Call) -> None:
         """Stop a call whose caller was interrupted, and give its finished items time to arrive."""
@@ -127,21 +121,23 @@ class Engine:
         self._initializer = initializer, payload
         self.start_error = None
         self.scheduler.resume()
+        self._await_missing()
         self.step()
 
     def submit(self, call: Call, pool: object) -> None:
         if call not in self._calls:
-            self._admit(call, pool)
+            self.admit(call, pool)
         self.feed(call)
 
-    def _admit(self, call: Call, pool: object) -> None:
+    def admit(self, call: Call, pool: object) -> None:
         self._calls[call] = pool
         self.history.open(call.tally)
         if self.ended:
             self.stop_call(call, CancelledError("the pool was terminated"), kill=False)
         elif self.scheduler.paused:
             error, self.start_error = self.start_error, None
-            self.stop_call(call, error or CancelledError("the workers could not start"), kill=False)
+            error = CancelledError("the workers could not start") if error is None else error
+            self.stop_call(call, error, kill=False)
         elif call.tally.kind == "broadcast":
             self.scheduler.broadcast(call, call.available())
 
@@ -151,7 +147,7 @@ class Engine:
 
     def take_items(self, call: Call) -> None:
         total = call.available()
-        if call.error:
+        if call.error is not None:
             call.abort(call.error)  # It may have been given more since it was stopped.
         else:
             self.scheduler.feed(call, total)
@@ -170,6 +166,7 @@ class Engine:
             self.settle(call)
         else:
             call.stopped = True
+            self.history.close(call.tally, time.monotonic())
         self.notify()
 
     def cancel_item(self, call: Call, index: int, even_running: bool) -> bool:
@@ -186,6 +183,7 @@ class Engine:
 
     def resize(self, size: int) -> None:
         self._set_size(size)
+        self._await_missing()
         self.step()
 
     def restart(self, initializer: Code, payload: bytes | None) -> None:
@@ -211,9 +209,12 @@ class Engine:
     def crashed(self, error: BaseException) -> None:
         error.add_note("This is a fault in mpnb itself. The pool has been terminated.")
         for call in list(self._calls):
-            call.error = call.error or error
+            call.error, call.stopped = error, True
+            self.history.close(call.tally, time.monotonic())
             with contextlib.suppress(Exception):
                 call.abort(error)
+        self._calls.clear()
+        self.scheduler.give_up()
         self.terminate()
 
     # After each event.
@@ -230,7 +231,10 @@ class Engine:
 
     def settle(self, call: Call) -> None:
         if not call.outstanding and not call.batches and not call.is_open() and call in self._calls:
-            self.history.close(call.tally, time.monotonic())
+            now, tally = time.monotonic(), call.tally
+            self.history.close(tally, now)
+            tiny = now - tally.started < tally.done * self.transport.split_seconds / 2
+            self.last_pace = id(call.code), call.item_seconds if tiny else None
             del self._calls[call]
             call.release()
             if call.stopped:
@@ -249,8 +253,7 @@ class Engine:
             self._end()
 
     def notify(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+        self._changed.ring()
 
     def record_span(
         self, batch: Batch, first: int, count: int, outcome: Outcome, now: float
@@ -338,7 +341,21 @@ class Engine:
         worker.expected_exit = True
         if worker.link:
             worker.link.send(("stop",))
-            self.driver.call_at(time.monotonic() + _EXIT_SECONDS, worker.link.kill)
+            insist = functools.partial(self._insist, weakref.ref(worker), worker.restarts)
+            self.driver.call_at(time.monotonic() + _EXIT_SECONDS, insist)
+
+    @staticmethod
+    def _insist(reference: "weakref.ref[Worker]", restarts: int) -> None:
+        worker = reference()
+        if (
+            worker
+            and worker.link
+            and worker.restarts == restarts
+            and worker.seat.state is State.ENDING
+        ):
+            reason = f"a thread or child process kept it from exiting for {_EXIT_SECONDS:g} s"
+            worker.monitor.route.write(2, [f"[mpnb killed {worker.title()}: {reason}]\n"])
+            worker.link.kill()
 
     def lose(self, batch: Batch, index: int, loss: Loss) -> None:
         worker = self.workers[batch.seat.index]
@@ -352,6 +369,8 @@ class Engine:
             message = f"{worker.title()} {describe_exit(worker.exitcode)} {when} {item}"
             if link and link.trouble:
                 message += f": {link.trouble}"
+            elif batch.cancelled:
+                message += ", to stop a cancelled call that held the GIL"
             error = WorkerDied(message, index, link.pid if link else None, worker.exitcode)
         if loss is not Loss.UNDELIVERED:
             worker.last_error = f"{type(error).__name__}: {error}"
@@ -364,6 +383,10 @@ class Engine:
         self.shape = size, self._threads or self.transport.threads_each(size)
         for seat in self.scheduler.seats[len(self.workers) :]:
             self.workers.append(Worker(self, seat, self._devices[seat.index % len(self._devices)]))
+
+    def _await_missing(self) -> None:
+        for worker in self.workers:
+            worker.awaited |= worker.seat.state in (State.EMPTY, State.ENDING)
 
     def _tick(self) -> None:
         self._armed = math.inf

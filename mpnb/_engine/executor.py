@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from mpnb._engine.results import AsyncResult
+from mpnb._engine.results import AsyncResult, Callbacks
 from mpnb.errors import CancelledError
 
 
@@ -16,18 +16,23 @@ class _Future(concurrent.futures.Future[Any]):
         """As with any executor, only a call that has not been handed to a worker is cancelled."""
         return (self.call._cancel(even_running=False) and super().cancel()) or self.cancelled()
 
-    def fail(self, error: BaseException) -> None:
-        if isinstance(error, CancelledError):
+    def copy_outcome(self) -> None:
+        try:
+            value = self.call.get()
+        except CancelledError:
             super().cancel()
             self.set_running_or_notify_cancel()
-        else:
+        except BaseException as error:
             self.set_exception(error)
+        else:
+            self.set_result(value)
 
 
 class PoolExecutor(concurrent.futures.Executor):
     def __init__(self, apply_async: Callable[..., AsyncResult[Any]]) -> None:
         self._apply_async = apply_async
         self._unfinished: set[_Future] = set()
+        self._callbacks = Callbacks()  # Not the pool's, whose callbacks may wait for a future.
         self._open = True
         self._lock = threading.RLock()
 
@@ -36,9 +41,10 @@ class PoolExecutor(concurrent.futures.Executor):
             if not self._open:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             future = _Future()
-            future.call = self._apply_async(fn, args, kwargs, future.set_result, future.fail)
+            future.call = self._apply_async(fn, args, kwargs)
             self._unfinished.add(future)
             future.add_done_callback(self._unfinished.discard)  # type: ignore[arg-type]
+        future.call._when_ready(lambda: self._callbacks.add(future.copy_outcome))
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
@@ -47,5 +53,6 @@ class PoolExecutor(concurrent.futures.Executor):
             futures = list(self._unfinished)
         for future in futures if cancel_futures else ():
             future.cancel()
-        for future in futures if wait else ():
-            future.call._wait()
+        if wait:
+            concurrent.futures.wait(futures)
+            self._callbacks.join()

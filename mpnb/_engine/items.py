@@ -1,6 +1,5 @@
 """Packs a job's items. Each travels alone, so no batching can change what a task sees."""
 
-import itertools
 import sys
 import time
 from collections.abc import Sequence
@@ -9,7 +8,8 @@ from typing import Any, NamedTuple
 from mpnb._engine.code import Code, CodeCache, Extra
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose
-from mpnb._wire.encoder import ATOMS, Encoder
+from mpnb._wire.encoder import Encoder
+from mpnb._wire.plain import NOT_PLAIN, plain
 
 _PACK_SECONDS = 0.005
 _MAX_EXTRAS = 64
@@ -34,20 +34,6 @@ class Shipment(NamedTuple):
     handles: Sequence[Handle] = ()
 
 
-def is_plain(item: Any) -> bool:
-    kind = type(item)
-    return kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, item)))
-
-
-def all_plain(items: Sequence[Any]) -> bool:
-    if type(items) is range:
-        return True
-    kinds = set(map(type, items))
-    if kinds == {tuple}:
-        kinds = set(map(type, itertools.chain.from_iterable(items)))
-    return kinds <= ATOMS
-
-
 class Packer:
     """Used by one thread at a time."""
 
@@ -58,6 +44,11 @@ class Packer:
         self._encoder: Encoder | None = None
         self._extras: dict[frozenset[int], Extra] = {}
         self._previous: object = None  # The next item often holds the same large array.
+
+    def prepare(self, original: Any) -> Any:
+        """An item as it is now: a plain value, or an `Item`."""
+        value = plain(original)
+        return self.pack(original) if value is NOT_PLAIN else value
 
     def pack(self, original: Any, subject: str = "the item is a value") -> Item:
         encoder = self._encoder = self._encoder or self._cache.transport.item_encoder()
@@ -91,7 +82,7 @@ class Packer:
         packed = []
         deadline = time.monotonic() + _PACK_SECONDS
         for item in items:
-            packed.append(item if type(item) is Item or is_plain(item) else self.pack(item))
+            packed.append(item if type(item) is Item else self.prepare(item))
             if not whole and time.monotonic() > deadline:
                 break
         return packed
@@ -119,8 +110,8 @@ def weight(value: Any) -> int:
     """Roughly the bytes of a plain value, an `Item` or a packed result."""
     if type(value) is Item:
         value = value.wire
-    if type(value) is tuple:
-        return sum(map(sys.getsizeof, value))
+    if type(value) in (tuple, dict):
+        return sum(map(sys.getsizeof, value.values() if type(value) is dict else value))
     if type(value) is not list:
         return sys.getsizeof(value)
     if not value:

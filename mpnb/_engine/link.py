@@ -11,7 +11,7 @@ from typing import Protocol
 
 from mpnb._engine import driver
 from mpnb._os import forkserver, record, system
-from mpnb._os.channel import Channel, Message
+from mpnb._os.channel import Channel, Delivery, Message
 from mpnb._os.handles import Handle
 from mpnb._os.server import NUMBER
 from mpnb._worker.profile import Profile
@@ -78,6 +78,8 @@ class LocalLink:
             self._connect(self._server)
         record.of_children[self] = self._record
         self._driver.watch(self._channel.socket.fileno(), self._read_channel)
+        self._reply_poller = select.poll()
+        self._reply_poller.register(self._channel.socket, select.POLLIN)
         self._driver.watch(self._status.fd, self._read_status)
         for fd in self._pipes:
             self._pipe_poller.register(fd, select.POLLIN)
@@ -140,7 +142,6 @@ class LocalLink:
 
     def _read_channel(self) -> bool:
         """Returns whether there may be more to read."""
-        assert self._listener
         try:
             deliveries = self._channel.receive()
         except BlockingIOError:
@@ -151,10 +152,30 @@ class LocalLink:
             if not self._server_there:
                 self._end(None)
             return False
+        self.deliver(deliveries)
+        return True
+
+    def deliver(self, deliveries: list[Delivery]) -> None:
+        assert self._listener
         self._read_pipes()  # What C code wrote before these messages comes before them.
         for message, handles in deliveries:
             self._listener.on_message(message, handles)
-        return True
+
+    def exchange(self, message: Message, seconds: float) -> list[Delivery]:
+        """Send, and return what comes back within a time, without waking the driver.
+
+        Output that waits in the pipes is marked by one more, empty, message.
+        """
+        fd = self._channel.socket.fileno()
+        self._driver.mute(fd, True)
+        try:
+            self.send(message)
+            heard = self._channel.receive() if self._reply_poller.poll(seconds * 1000) else []
+        except (EOFError, BlockingIOError):
+            heard = []  # The driver will meet the end in its turn.
+        finally:
+            self._driver.mute(fd, False)
+        return [(("bytes", 1, b""), ()), *heard] if self._pipe_poller.poll(0) else heard
 
     def _read_pipes(self) -> None:
         for fd, _ in self._pipe_poller.poll(0):

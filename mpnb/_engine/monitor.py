@@ -52,8 +52,8 @@ class Monitor:
         """The work has ended, so a line without an end will get none."""
         if self._streams:
             for (_, stream), lines in self._streams.items():
-                if last := lines.partial.rstrip("\r").rpartition("\r")[2]:
-                    self.route.write(stream, [last + "\n"])
+                if lines.partial.strip("\r"):
+                    self.route.write(stream, [lines.partial + "\n"])
             self._streams.clear()
         if self._tracks:
             self._tracks = {}
@@ -78,9 +78,7 @@ class Monitor:
         if len(lines.partial) > _MAX_PARTIAL:
             whole.append(lines.partial)
             lines.partial = ""
-        # Of a line that rewrites itself, only its last state is worth the space.
-        lines.partial = lines.partial[max(0, lines.partial.rstrip("\r").rfind("\r")) :]
-        self.route.write(stream, [line.rstrip("\r").rpartition("\r")[2] + "\n" for line in whole])
+        self.route.write(stream, [line + "\n" for line in whole])
 
     def _is_bar(self, lines: _Lines, text: str) -> bool:
         """Turn a tqdm bar into a track, and swallow the cursor moves that follow it."""

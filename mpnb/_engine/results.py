@@ -8,8 +8,8 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, Generic, Protocol, TypeVar
 
-from mpnb._engine import driver
 from mpnb._engine.route import Route
+from mpnb._engine.waiting import Bell, can_wait
 from mpnb._wire import failures
 from mpnb.errors import CancelledError
 
@@ -39,7 +39,7 @@ class Callbacks:
         return self._thread is not None and self._thread.ident == threading.get_ident()
 
     def join(self) -> None:
-        while (thread := self._thread) and not self.is_current_thread():
+        while (thread := self._thread) and not self.is_current_thread() and can_wait():
             thread.join(0.2)
 
     def _run(self) -> None:
@@ -70,7 +70,8 @@ class AsyncResult(Generic[T]):
     _ready = False  # And its callback has run.
     _trace: Any = None
     _item: Any = None
-    _index = 0
+    _index = -1
+    _caller = 0  # The thread that is blocked in `apply`.
     _partial: Callable[[], dict[int, Any]] | None = None
 
     def __init__(self, source: Source, callback: Callback, error_callback: Callback) -> None:
@@ -81,7 +82,7 @@ class AsyncResult(Generic[T]):
         self._route = source.route
         self._runner = source.callbacks
         self._callbacks = error_callback, callback
-        self._waiters: list[Callable[[], object]] = []
+        self._bell, self._on_ready = Bell(), Bell()
 
     def ready(self) -> bool:
         """Whether the call has ended, and its callback has run."""
@@ -135,17 +136,21 @@ class AsyncResult(Generic[T]):
         import asyncio
 
         loop = asyncio.get_running_loop()
-        while not self._ready:
-            woken = asyncio.Event()
+        woken = asyncio.Event()
 
-            def wake(woken: asyncio.Event = woken) -> None:
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(woken.set)
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(woken.set)
 
-            self._waiters.append(wake)
-            if not self._ready:
-                yield from woken.wait().__await__()
+        self._when_ready(wake)
+        yield from woken.wait().__await__()
         return self.get()
+
+    def _when_ready(self, notify: Callable[[], object]) -> None:
+        """Call `notify` once, in any thread. It must not block."""
+        self._on_ready.append(notify)
+        if self._ready:
+            self._on_ready.ring()
 
     def __repr__(self) -> str:
         state = "running" if not self._settled else "done" if self._success else "failed"
@@ -153,18 +158,7 @@ class AsyncResult(Generic[T]):
 
     def _wait(self, timeout: float | None = None) -> bool:
         __tracebackhide__ = True
-        try:
-            while not self.ready():
-                lock = threading.Lock()
-                lock.acquire()
-                self._waiters.append(lock.release)
-                if not self.ready() and not driver.wait_for(lock, timeout):
-                    with contextlib.suppress(ValueError):
-                        self._waiters.remove(lock.release)
-                    return self.ready()
-        except KeyboardInterrupt as interrupt:
-            raise interrupt.with_traceback(None)  # noqa: B904
-        return True
+        return self._bell.wait_until(self.ready, timeout)
 
     def _settle(self, success: bool, value: Any) -> None:
         """In the driver's thread. Only the first outcome counts."""
@@ -178,7 +172,7 @@ class AsyncResult(Generic[T]):
         if self._callbacks[success] is None:
             self._finish()
         else:
-            self._wake()
+            self._bell.ring()
             self._runner.add(self._call_back)
 
     def _call_back(self) -> None:
@@ -194,10 +188,6 @@ class AsyncResult(Generic[T]):
         self._callbacks = None, None
         self._ready = True
         self._runner.owed.pop(self, None)
-        if self._waiters:
-            self._wake()
-
-    def _wake(self) -> None:
-        with contextlib.suppress(IndexError):
-            while True:
-                self._waiters.pop()()
+        if self._bell or self._on_ready:
+            self._bell.ring()
+            self._on_ready.ring()

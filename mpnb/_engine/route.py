@@ -56,6 +56,8 @@ class Route:
             self._write(stream, "".join(lines))
 
     def _fit(self, line: str) -> str:
+        if "\r" in line:  # Of a line that rewrites itself, a cell shows only the last state.
+            line = line.rstrip("\r\n").rpartition("\r")[2] + "\n"
         limit = _BURST_LINES * _LINE_CHARACTERS // 10
         if len(line) > limit:
             line = f"{line[:limit]} [mpnb left out {len(line) - limit:,} characters]\n"

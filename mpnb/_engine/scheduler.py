@@ -13,7 +13,6 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
-OVERDUE = 2.5  # Times the length that a batch is meant to have.
 GRACE_SECONDS = 0.05  # For a cancelled batch to deliver its finished items.
 MAX_BATCH = 1 << 17
 MAX_FALSE_STARTS = 3
@@ -36,6 +35,7 @@ class Job:
         self.outstanding = 0  # Fed, and not yet ended.
         self.batches: list[Batch] = []
         self.attempts: dict[int, int] = {}
+        self.bounces: dict[int, int] = {}  # Deaths of a worker that had been sent the item.
         self.item_seconds: float | None = None
         self.stopped = False
         self.pinned = False  # Item i is for worker i.
@@ -125,7 +125,7 @@ class Scheduler:
         self.alarm = math.inf  # No later than when `tick` has something to do.
         self.paused = False  # Workers can't start, so none is started until `resume`.
         self.closing = False
-        self._batch_ids = itertools.count(1)
+        self.new_batch_id = itertools.count(1).__next__
 
     # Work.
 
@@ -148,6 +148,13 @@ class Scheduler:
         self.outstanding += count
         for seat in self.seats[:count]:
             seat.pinned.append(job)
+
+    def adopt(self, seat: Seat, job: Job, batch_id: int, sent: float) -> None:
+        """The job's next item has already been sent to this idle worker."""
+        job.fed += 1
+        job.outstanding += 1
+        self.outstanding += 1
+        self._occupy(Batch(batch_id, job, seat, job.fed - 1, job.fed - 1, job.fed, sent))
 
     def delivered(
         self, batch: Batch, count: int, failed: list[int], stop: int, final: bool, now: float
@@ -223,6 +230,11 @@ class Scheduler:
         if batch := seat.batch:
             self._release(batch)
             running = min(self.effects.position(batch), batch.stop - 1)
+            if running < batch.first:  # Receiving the item may be what kills them.
+                bounces = batch.job.bounces
+                bounces[batch.first] = bounces.get(batch.first, 0) + 1
+                if bounces[batch.first] >= MAX_FALSE_STARTS and batch.next < batch.stop:
+                    running = batch.first
             self._put_back(batch, range(max(running + 1, batch.next), batch.stop))
             for index in range(running, batch.next - 1, -1):  # The likely culprit comes first.
                 if index == batch.timed_out:
@@ -239,6 +251,14 @@ class Scheduler:
         for seat in self.seats:
             if seat.state is not State.EMPTY:
                 self.kill(seat)
+
+    def give_up(self) -> None:
+        """Forget all work, whatever state it is in."""
+        self.ready.clear()
+        self.outstanding = 0
+        for seat in self.seats:
+            seat.batch = None
+            seat.pinned.clear()
 
     def resume(self) -> None:
         self.paused = False
@@ -313,12 +333,13 @@ class Scheduler:
             self.ready.remove(job)
 
     def _send(self, seat: Seat, job: Job, first: int, stop: int, now: float) -> int:
-        batch = seat.batch = Batch(next(self._batch_ids), job, seat, first, first, stop, now)
-        seat.state = State.BUSY
-        job.batches.append(batch)
+        batch = Batch(self.new_batch_id(), job, seat, first, first, stop, now)
+        self._occupy(batch)
         batch.stop = self.effects.run(batch)
         if batch.stop - first > 1:
-            batch.hurry_at = now + OVERDUE * self.pace.batch_seconds
+            usual = self.pace.batch_seconds
+            expected = min(usual, (batch.stop - first) * (job.item_seconds or usual))
+            batch.hurry_at = now + 2 * expected + usual / 2
             self.alarm = min(self.alarm, batch.hurry_at)
         return batch.stop
 
@@ -339,6 +360,10 @@ class Scheduler:
     def kill(self, seat: Seat) -> None:
         seat.state = State.ENDING
         self.effects.kill(seat)
+
+    def _occupy(self, batch: Batch) -> None:
+        batch.seat.batch, batch.seat.state = batch, State.BUSY
+        batch.job.batches.append(batch)
 
     def _release(self, batch: Batch) -> Seat:
         batch.job.batches.remove(batch)

@@ -1,18 +1,18 @@
 """`imap` and `imap_unordered`: items from an iterator, results to one, in bounded memory."""
 
+import contextlib
 import itertools
 import multiprocessing
 import threading
-import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from mpnb._engine import items
 from mpnb._engine.backlog import GONE, Backlog
 from mpnb._engine.calls import Call, Options
 from mpnb._engine.code import Code
-from mpnb._wire.encoder import ATOMS
+from mpnb._engine.waiting import Bell
 
 if TYPE_CHECKING:
     from mpnb._engine.engine import Engine
@@ -24,6 +24,7 @@ _AHEAD_SECONDS = 0.1
 _AHEAD_ITEMS_PER_WORKER = 64
 _MAX_AHEAD_ITEMS = 1 << 16
 _MAX_AHEAD_BYTES = 256 << 20
+_NUMBERS = frozenset({int, float})
 
 
 class _Raise:
@@ -36,7 +37,8 @@ class StreamCall(Call):
         self, engine: "Engine", code: Code, kind: str, options: Options, source: Iterable[Any]
     ) -> None:
         super().__init__(engine, code, kind, options, background=False)
-        self.tally.total = len(source) if isinstance(source, Sized) else None
+        with contextlib.suppress(Exception):  # tqdm and DataLoader have a `len` that may fail.
+            self.tally.total = len(source)  # type: ignore[arg-type]
         self._ordered = kind == "imap"
         self._source = iter(source)
         self._backlog = Backlog()
@@ -47,7 +49,7 @@ class StreamCall(Call):
         self._early: dict[int, list[Any]] = {}  # Results that wait for earlier ones, by index.
         self._published = 0
         self._item_bytes: float | None = None
-        self.changed = threading.Condition(threading.Lock())
+        self.has_output, self.has_room = Bell(), Bell()
         self.output: deque[list[Any]] = deque()
         self.taken = 0
         self.over = False
@@ -68,31 +70,32 @@ class StreamCall(Call):
 
     def _read_source(self) -> None:
         append, count = self._backlog.entries.append, 0
-        while room := self._wait_for_room(count):
-            goal = count + room
-            for item in itertools.islice(self._source, room):
-                # Packed at once, since a generator may go on to change what it has yielded.
-                append(
-                    item if type(item) in ATOMS or items.is_plain(item) else self.packer.pack(item)
-                )
+        while self.has_room.wait_until(lambda: self._room(count)) and not self.stopped:  # noqa: B023
+            goal, start, nbytes = count + max(1, self._room(count)), count, 0
+            for item in itertools.islice(self._source, goal - count):
+                if type(item) not in _NUMBERS:
+                    # At once, since a generator may go on to change what it has yielded.
+                    item = self.packer.prepare(item)
+                    nbytes += items.weight(item)
+                append(item)
                 count += 1
                 if not self._announced:
                     if self.stopped:
                         return
                     self._announced = True
                     self.engine.driver.call(self.engine.feed, self)
-            if count < goal:
-                return
+                if nbytes > _MAX_AHEAD_BYTES // 4:  # The items have grown, so the window shrinks.
+                    self._item_bytes = nbytes / (count - start)
+                    break
+            else:
+                if count < goal:
+                    return
 
-    def _wait_for_room(self, count: int) -> int:
-        with self.changed:
-            while not self.stopped:
-                window = self._window()
-                room = window - count + (self._published if self.unbounded else self.taken)
-                if room >= max(1, window // 4):
-                    return room
-                self.changed.wait()
-        return 0
+    def _room(self, count: int) -> int:
+        """How many more items to read now; none until that is worth waking up for."""
+        window = self._window()
+        room = window - count + (self._published if self.unbounded else self.taken)
+        return 1 if self.stopped else room if room >= window // 4 else 0
 
     def _window(self) -> int:
         workers = self.engine.scheduler.size
@@ -108,7 +111,7 @@ class StreamCall(Call):
     def available(self) -> int:
         self._announced = False
         exhausted, total = self._exhausted, len(self._backlog)
-        if not exhausted or self._source_error:  # As in multiprocessing, an error ends the chunk.
+        if not exhausted or self._source_error is not None:  # An error ends its chunk too.
             total -= total % (self.chunksize or 1)
         if exhausted:
             self.tally.total = self._length = total
@@ -118,21 +121,20 @@ class StreamCall(Call):
         return not self.stopped and self.fed != self._length
 
     def items(self, first: int, stop: int) -> Sequence[Any]:
-        return [None if item is GONE else item for item in self._backlog.get(first, stop)]
+        return self._backlog.get(first, stop)
 
     def accept(self, first: int, values: list[Any], nbytes: int) -> None:
         sent = items.weight(self._backlog.get(first, first + 1)[0])
         self._item_bytes = max(1.0, sent + nbytes / len(values), (self._item_bytes or 0) * 0.9)
         self._backlog.clear(first, first + len(values))
         self._early[first if self._ordered else self._published] = values
-        with self.changed:
-            while (run := self._early.pop(self._published, None)) is not None:
-                self._published += len(run)
-                if not (self.discard or self.over):
-                    self.output.append(run)
-            if self.stopped and not self._ordered:
-                self._early.clear()
-            self.changed.notify_all()
+        while (run := self._early.pop(self._published, None)) is not None:
+            self._published += len(run)
+            if not (self.discard or self.over):
+                self.output.append(run)
+        self.has_output.ring()
+        if self.unbounded:
+            self.has_room.ring()
 
     def reject(self, index: int, error: BaseException) -> None:
         self.accept(index, [error if self.options.return_exceptions else _Raise(error)], 0)
@@ -145,17 +147,16 @@ class StreamCall(Call):
         self._backlog.entries.clear()
 
     def _end(self, error: BaseException | None) -> None:
-        with self.changed:
-            if not self.over:
-                self.route.finish()
-                self.output += [[_Raise(error)]] if error else []
-                self.over = True
-            self.changed.notify_all()
+        if not self.over:
+            self.route.finish()
+            self.output += [] if error is None else [[_Raise(error)]]
+            self.over = True
+        self.has_output.ring()
+        self.has_room.ring()
 
     def stop_waiting_for_reader(self) -> None:
-        with self.changed:
-            self.unbounded = True
-            self.changed.notify_all()
+        self.unbounded = True
+        self.has_room.ring()
 
 
 class IMapIterator(Iterator[T], Generic[T]):
@@ -165,6 +166,7 @@ class IMapIterator(Iterator[T], Generic[T]):
         self._call = call
         self._pool = pool
         self._run: deque[Any] = deque()
+        self._lock = threading.Lock()
         self._was_read = False
 
     def __next__(self) -> T:
@@ -194,20 +196,19 @@ class IMapIterator(Iterator[T], Generic[T]):
 
     def _take(self, timeout: float | None) -> Any:
         call = self._call
-        deadline = float("inf") if timeout is None else time.monotonic() + timeout
-        with call.changed:
-            while not self._run:
-                if call.output:
+        while True:
+            with self._lock:  # Only readers take it.
+                over = call.over
+                if not self._run and call.output:
                     self._run += (run := call.output.popleft())
                     call.taken += len(run)
-                    call.changed.notify_all()
-                elif call.over:
+                    call.has_room.ring()
+                with contextlib.suppress(IndexError):
+                    return self._run.popleft()
+                if over and not call.output:
                     raise StopIteration
-                elif (left := deadline - time.monotonic()) > 0:
-                    call.changed.wait(min(left, 0.2))
-                else:
-                    raise multiprocessing.TimeoutError(f"no result within {timeout} seconds")
-            return self._run.popleft()
+            if not call.has_output.wait_until(lambda: call.output or call.over, timeout):
+                raise multiprocessing.TimeoutError(f"no result within {timeout} seconds")
 
     @staticmethod
     def _raise(failed: _Raise) -> Any:

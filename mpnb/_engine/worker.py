@@ -38,6 +38,7 @@ class Worker:
         self.last_error: str | None = None
         self.exitcode: int | None = None
         self.expected_exit = False
+        self.awaited = False  # The pool is waiting for a new process in this seat.
         self.progressed = 0.0  # When the running item began, as near as is known.
         self.shape = 0, 0  # The pool size and thread count that it knows.
         self.code: Code | None = None
@@ -72,26 +73,39 @@ class Worker:
             self._last_job = call.id
             self.monitor.route = call.route
             self.monitor.clear_curves()
-        seconds = call.item_seconds
-        link.send(
-            (
-                "batch",
-                batch.id,
-                batch.first,
-                shipment.wires,
-                shipment.any_packed,
-                call.style,
-                seconds is not None and seconds < _TINY_SECONDS,
-                call.timeout is not None,
-                call.stop_on_error and not call.retries,
-                None if engine.seed is None else (engine.seed, call.number),
-                shipment.extras,
-            ),
-            shipment.handles,
-        )
+        wires, any_packed, extras, handles = shipment
+        link.send(self.order(call, batch.id, batch.first, wires, any_packed, extras), handles)
         self.progressed = batch.sent
         self._needs_rest = True
         return batch.first + len(shipment.wires)
+
+    def order(
+        self, call: Call, batch_id: int, first: int, wires: Any, any_packed: bool, extras: Any
+    ) -> Message:
+        """The message that the worker reads as an `Order`."""
+        seconds, seed = call.item_seconds, self.engine.seed
+        return (
+            "batch",
+            batch_id,
+            first,
+            wires,
+            any_packed,
+            call.style,
+            seconds is not None and seconds < _TINY_SECONDS,
+            call.timeout is not None,
+            call.stop_on_error and not call.retries,
+            None if seed is None else (seed, call.number),
+            extras,
+        )
+
+    def is_prepared_for(self, call: Call) -> bool:
+        """Whether `run` would have nothing to send before the batch."""
+        return (
+            self.code is call.code
+            and self._last_job == call.id
+            and self.shape == self.engine.shape
+            and not self.stale_globals
+        )
 
     def rest(self) -> None:
         """Have an idle worker let go of the last job's memory, and of stale globals."""
@@ -119,14 +133,14 @@ class Worker:
     # The link's events.
 
     def on_started(self) -> None:
+        self.awaited &= self.seat.state is State.ENDING
         self.engine.notify()
 
     def on_message(self, message: Message, handles: Sequence[Handle]) -> None:
         kind = message[0]
         if kind == "results":
             self._results(*message[1:])
-        elif kind == "began":
-            assert self.seat.batch
+        elif kind == "began" and self.seat.batch:
             self.engine.scheduler.began(self.seat.batch, time.monotonic())
             self.engine.step()
         elif kind == "ready":
@@ -165,7 +179,9 @@ class Worker:
         definitions: list[bytes],
     ) -> None:
         engine, batch = self.engine, self.seat.batch
-        assert batch and batch.id == batch_id
+        if batch is None:  # It is being killed, and its work has been written off.
+            return
+        assert batch.id == batch_id
         call: Call = batch.job  # type: ignore[assignment]
         first, now = batch.next, time.monotonic()
         if final:

@@ -23,6 +23,7 @@ Delivery = tuple[Message, Sequence[Handle]]
 
 _HEADER = struct.Struct("<QI")  # Bytes of message; number of descriptors, whose keys follow.
 _READ_BYTES = 1 << 16
+_FLAGS = (system.SEND_FLAGS,)
 MAX_DESCRIPTORS = 250  # Linux takes 253 in one call.
 ANCILLARY_BYTES = socket.CMSG_SPACE(MAX_DESCRIPTORS * 4)
 
@@ -41,7 +42,7 @@ class Channel:
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        self._outbox: deque[tuple[bytes | memoryview, Sequence[Handle]]] = deque()
+        self._outbox: deque[tuple[bytes, Sequence[Handle], list[int]]] = deque()
         self._chunks: list[bytes] = []
         self._missing = 0  # Bytes to wait for before the chunks hold a whole frame.
         self._fds: deque[list[Handle]] = deque()
@@ -59,19 +60,24 @@ class Channel:
         if handles:
             head += array.array("Q", [handle.key for handle in handles]).tobytes()
         if len(body) < _READ_BYTES:
-            self._outbox.append((head + body, handles))
+            self._outbox.append((head + body, handles, []))
         else:
-            self._outbox.extend([(head, handles), (body, ())])
+            self._outbox.extend([(head, handles, []), (body, (), [])])
 
     def flush(self) -> bool:
         """Send what is waiting. False means that the socket is full."""
         while self._outbox:
-            data, handles = self._outbox[0]
+            data, handles, sent = self._outbox[0]
+            done = sum(sent)
+            if done == len(data):
+                self._outbox.popleft()
+                continue
             try:
-                if handles:
-                    sent = self.socket.sendmsg([data], rights(handles), system.SEND_FLAGS)
+                # Counted inside C, where a signal handler that raises can't come between.
+                if handles and not done:
+                    sent += map(self.socket.sendmsg, [[data]], [rights(handles)], _FLAGS)
                 else:
-                    sent = self.socket.send(data, system.SEND_FLAGS)
+                    sent += map(self.socket.send, [memoryview(data)[done:]], _FLAGS)
             except BlockingIOError:
                 return False
             except OSError as error:
@@ -79,13 +85,8 @@ class Channel:
                     raise
                 # Too many of this user's descriptors are in flight; no event marks their arrival.
                 time.sleep(0.001)
-                if self.socket.getblocking():
-                    continue
-                return False
-            if sent == len(data):
-                self._outbox.popleft()
-            else:
-                self._outbox[0] = memoryview(data)[sent:], ()
+                if not self.socket.getblocking():
+                    return False
         return True
 
     def receive(self) -> list[Delivery]:

@@ -97,6 +97,9 @@ def _server_environment() -> dict[str, str]:
     environment = os.environ | dict.fromkeys(THREAD_VARIABLES, "1")
     # So that a library which asks whether CUDA is available does not initialize it.
     environment["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    # Huge pages make a new large tensor four times cheaper. The user's own setting comes later.
+    tunables = ["glibc.malloc.hugetlb=1", *filter(None, [os.environ.get("GLIBC_TUNABLES")])]
+    environment["GLIBC_TUNABLES"] = ":".join(tunables)
     return environment
 
 

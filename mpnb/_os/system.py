@@ -25,13 +25,16 @@ MAP_POPULATE = mmap.MAP_POPULATE if LINUX else 0
 RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC) if LINUX else 0
 SEND_FLAGS = int(socket.MSG_NOSIGNAL) if LINUX else 0
 
+_libc = ctypes.CDLL(None, use_errno=True)
 _CGROUP = Path("/sys/fs/cgroup")
 
 
 def memory_file(size: int) -> int:
     """A nameless file of `size` bytes that only this user can open."""
     if LINUX:
-        fd = os.memfd_create("mpnb")
+        fd: int = _libc.memfd_create(b"mpnb", 1)  # Conda's Python has no `os.memfd_create`.
+        if fd < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     else:
         with tempfile.TemporaryFile() as file:
             fd = os.dup(file.fileno())
@@ -90,9 +93,8 @@ def is_readable(fd: int) -> bool:
 
 def buffer_c_output_by_line() -> None:
     """C's stdout holds its text back when it is a pipe."""
-    libc = ctypes.CDLL(None)
-    stdout = ctypes.c_void_p.in_dll(libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
-    libc.setvbuf(stdout, None, 1, 4096)
+    stdout = ctypes.c_void_p.in_dll(_libc, "__stdoutp" if sys.platform == "darwin" else "stdout")
+    _libc.setvbuf(stdout, None, 1, 4096)
 
 
 def mapped_inodes(pid: int) -> set[int]:

@@ -120,7 +120,7 @@ def _fails(obj: object) -> bool:
 
 def _children(obj: Any) -> list[tuple[str, object]]:
     children: list[tuple[str, object]] = []
-    with contextlib.suppress(Exception):  # The object's own code may fail in any way.
+    with contextlib.suppress(Exception, SystemExit):  # The object's own code may fail in any way.
         children += itertools.islice(_parts(obj), _MAX_CHILDREN)
     return [(step, child) for step, child in children if type(child) not in ATOMS]
 

@@ -12,12 +12,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mpnb._os import segments
-from mpnb._os.handles import Block, libc, private_mappings
+from mpnb._os import segments, writes
+from mpnb._os.handles import Block, libc, private_mappings, view_of
 
 # The unpickler fills an out-of-band buffer's place with whatever it is given: here, an `Arrival`.
 PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
+_WATCH_AFTER = 2  # Comparisons. Watching slows the next write to each page.
 _MERGE_GAP = 1 << 20
 _MAX_MAPPINGS = 20_000  # Linux allows 65,530 by default.
 
@@ -45,9 +46,29 @@ class Snapshot:
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.block = segments.store(address, nbytes, whole_pages=True).seal()
+        self._comparisons = 0
+        self._watch: writes.Watch | None = None
+        self._ends: list[tuple[memoryview, bytes]] = []
 
-    def equals(self, address: int) -> bool:
-        return not libc.memcmp(self.block.address(), address, self.block.nbytes)
+    def equals(self, address: int, lasting: bool) -> bool:
+        """`lasting` says that the original stays at this address, and so can be watched."""
+        if self._watch and lasting and self._watch.is_untouched():
+            return all(now.tobytes() == then for now, then in self._ends)
+        nbytes, copy = self.block.nbytes, self.block.address()
+        self._comparisons += 1
+        # Before the comparison, so that no write can come between the two.
+        wanted = lasting and self._comparisons == _WATCH_AFTER
+        watch = writes.watch(address, nbytes) if wanted else None
+        if libc.memcmp(copy, address, nbytes):
+            return False
+        if watch:
+            ends = (0, watch.start - address), (watch.stop - address, nbytes)
+            self._ends = [
+                (view_of(address + a, b - a, None), ctypes.string_at(copy + a, b - a))
+                for a, b in ends
+            ]
+            self._watch = watch
+        return True
 
 
 snapshots: weakref.WeakValueDictionary[tuple[int, int], Snapshot] = weakref.WeakValueDictionary()
@@ -59,6 +80,7 @@ def seal(regions: list[Region], inline_below: int, keep: Callable[[Snapshot], No
     for members, start, stop in _runs(regions):
         region = regions[members[0]]
         base: int | None = start
+        lasting = not (region.origin or region.gather or region.fetch)
         if region.gather and len(members) == 1:
             region, base = region.gather(), None
             start, stop = region.start, region.stop
@@ -73,7 +95,7 @@ def seal(regions: list[Region], inline_below: int, keep: Callable[[Snapshot], No
             continue
         key = region.origin or address, nbytes
         snapshot = snapshots.get(key)
-        if snapshot is None or not snapshot.equals(address):
+        if snapshot is None or not snapshot.equals(address, lasting):
             snapshot = snapshots[key] = Snapshot(address, nbytes)
         keep(snapshot)
         entries.append((base, snapshot.block.name))

@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import contextlib
 import enum
 import hashlib
 import logging
@@ -99,16 +100,20 @@ class Unit:
         self.snapshots = encoder.snapshots
         self.definitions = encoder.definitions
         self.version: object = None
+        self._newer: object = None
         self._wire: Any = None
         self._parts: dict[int, Any] | None = None
 
     def matches(self, value: Any) -> bool:
         if not self.mutable:
             return value is self.value
-        try:
-            return Encoder(Travel.STARTED, **self.options).pack(value) == self.packed
-        except Exception:
-            return False
+        if self._newer is None:
+            encoder = Encoder(Travel.STARTED, **self.options)
+            with contextlib.suppress(Exception):
+                if encoder.pack(value) == self.packed:
+                    return True
+            self._newer = encoder.snapshots  # For the unit that replaces this one.
+        return False
 
     @property
     def is_heavy(self) -> bool:

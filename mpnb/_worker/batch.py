@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mpnb._os import record
 from mpnb._wire import diagnose, failures, parcels
 from mpnb._wire.encoder import ATOMS, Encoder
+from mpnb._wire.plain import NOT_PLAIN, plain
 from mpnb._worker import gpu, output, reporting
 from mpnb._worker.parent import Parent
 
@@ -17,7 +18,7 @@ _DELIVER_EVERY = 0.002
 class Order(NamedTuple):
     """A batch, as the parent sends it.
 
-    An item is a value made of atoms, or a list: [data, table, number of its definitions in
+    An item is a plain value, or a list: [data, table, number of its definitions in
     `extras`]. So is a result, without the number. An empty list stands for a failure.
     """
 
@@ -49,12 +50,13 @@ class Batch:
         self._definitions: list[bytes] = []
         self._any_packed = False
         self._unchecked = set(ATOMS) if order.tiny and not order.timed else set()
+        self._delivered = order.first
         self._due = 0.0
         self._over = False
 
     def run(self, call: Callable[[Any], Any], star: bool) -> None:
         order, position = self._order, self._link.record
-        unchecked, append = self._unchecked, self._values.append
+        unchecked, values = self._unchecked, self._values
         self._due = time.monotonic() + _DELIVER_EVERY
         # position[0] is record.POSITION. This loop is the whole cost of a tiny item.
         numbered = enumerate(self._items, order.first)
@@ -63,7 +65,7 @@ class Batch:
                 for position[0], item in numbered:
                     value = call(*item) if star else call(item)
                     if type(value) in unchecked:
-                        append(value)
+                        values.append(value)
                     else:
                         self._add(value)
                 return
@@ -71,20 +73,27 @@ class Batch:
                 self._deliver(final=False)
                 raise
             except BaseException as error:
-                self.fail(error)
+                with self._lock:
+                    if self._delivered + len(values) > position[0]:
+                        raise  # Not the task's: a signal handler has raised between two items.
+                    self.fail(error)
 
     def _add(self, value: Any) -> None:
+        copy = plain(value)
+        if copy is not NOT_PLAIN and self._unchecked:
+            self._values.append(copy)
+            return
         with self._lock:
-            if type(value) not in ATOMS:
+            if copy is NOT_PLAIN:
                 # At once, since the next item may change it.
                 packed, payload = parcels.pack_parcel(
                     self._encoder, value, "the task returned a value", diagnose.PLAIN_DATA
                 )
-                value = [*packed]
+                copy = [*packed]
                 self._any_packed = True
                 if payload:
                     self._definitions.append(payload)
-            self._values.append(value)
+            self._values.append(copy)
             self._deliver_if_due()
 
     def fail(self, error: BaseException) -> None:
@@ -131,6 +140,7 @@ class Batch:
     def _deliver(self, final: bool) -> None:
         with self._lock:
             values = self._values[:]
+            self._delivered += len(values)
             del self._values[: len(values)]
             handles = list(self._encoder.handles.values())
             parts = values, self._any_packed, self._failures, self._definitions

@@ -30,9 +30,23 @@ def main(handles: list[Handle]) -> NoReturn:
     except BaseException as error:
         sys.stderr.write(failures.format_failure(error))
     finally:
-        if os.getpid() == pid:
-            with contextlib.suppress(BaseException):
-                _wind_up(code)
+        try:
+            if os.getpid() == pid:
+                private.run_exit_functions()
+        finally:
+            exit_at_once(code)
+
+
+def exit_at_once(code: int) -> NoReturn:
+    try:
+        if parent.current:  # Not in a process that this one has forked.
+            for value in list(definitions.main_namespace().values()):
+                if isinstance(value, io.IOBase):
+                    with contextlib.suppress(ValueError, OSError):
+                        value.flush()
+            parent.current.record[record.EXIT] = code + 1
+            output.flush()
+    finally:
         # Tearing the interpreter down is slow, and in a process group's destructor it can hang.
         os._exit(code)
 
@@ -73,16 +87,3 @@ def exit_code(request: SystemExit) -> int:
         return (request.code or 0) & 0xFF
     print(request.code, file=sys.stderr)
     return 1
-
-
-def _wind_up(code: int) -> None:
-    try:
-        private.run_exit_functions()
-        for value in list(definitions.main_namespace().values()):
-            if isinstance(value, io.IOBase):
-                with contextlib.suppress(ValueError, OSError):
-                    value.flush()
-    finally:
-        output.flush()
-        if parent.current:
-            parent.current.record[record.EXIT] = code + 1

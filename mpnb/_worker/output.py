@@ -5,7 +5,6 @@ the parent reads, so C code never blocks on them and a crash loses nothing alrea
 """
 
 import builtins
-import contextlib
 import io
 import logging
 import os
@@ -91,8 +90,10 @@ def route_rich_output(in_kernel: bool) -> None:
 
 def flush() -> None:
     libc.fflush(None)
-    for stream in _streams:
-        with contextlib.suppress(ValueError, OSError):
+    for stream in dict.fromkeys((sys.stdout, sys.stderr, *_streams)):  # A task may replace them.
+        try:
             stream.flush()
+        except Exception:
+            continue
     if "mpnb._worker.figures" in sys.modules:
         sys.modules["mpnb._worker.figures"].show()

@@ -9,6 +9,7 @@ from mpnb._os import record
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, failures, parcels, restore
 from mpnb._wire.encoder import Encoder, Packed, Travel, unpack
+from mpnb._wire.private.processes import wait_for_threads
 from mpnb._worker import bootstrap, output, profile
 from mpnb._worker.batch import Batch, Order
 from mpnb._worker.parent import Parent
@@ -37,6 +38,14 @@ class Loop:
 
     def run(self) -> int:
         threading.Thread(target=self._take_control, name="mpnb-control", daemon=True).start()
+        try:
+            self._serve()
+        except SystemExit as request:
+            bootstrap.exit_at_once(bootstrap.exit_code(request))  # Its children must not delay it.
+        wait_for_threads()
+        return 0
+
+    def _serve(self) -> None:
         while True:
             (kind, *body), handles = self.link.receive()
             if kind == "batch":
@@ -54,7 +63,7 @@ class Loop:
                 self.code, self.restored, self.extra, self.last_handles = None, None, (0, None), ()
                 restore.forget_globals(body[0])
             elif kind == "stop" or not self._initialize(*body):
-                return 0
+                return
 
     def _initialize(self, payload: bytes | None, seed: int | None) -> bool:
         try:

@@ -1,0 +1,59 @@
+"""How other threads wait for the driver."""
+
+import contextlib
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+_WAKE_EVERY = 0.2  # A signal that is delivered to another thread would not end the wait.
+
+DRIVER_NAME = "mpnb-driver"
+
+
+def can_wait() -> bool:
+    """False where the driver could never answer: at exit, or in a finalizer in its own thread."""
+    return not sys.is_finalizing() and threading.current_thread().name != DRIVER_NAME
+
+
+class Bell(list[Callable[[], object]]):
+    """A list of functions to call once, at the next ring.
+
+    Unlike a Condition it has no lock, which an interrupted waiter could leave held.
+    """
+
+    __slots__ = ()
+
+    def ring(self) -> None:
+        while self:
+            try:
+                wake = self.pop()
+            except IndexError:
+                return
+            wake()
+
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Whoever makes the condition true must ring afterwards."""
+        __tracebackhide__ = True
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        try:
+            while not condition():
+                lock = threading.Lock()
+                lock.acquire()
+                self.append(lock.release)
+                if not condition() and not self._sleep(lock, deadline):
+                    return bool(condition())
+        except KeyboardInterrupt as interrupt:
+            raise interrupt.with_traceback(None)  # noqa: B904
+        return True
+
+    def _sleep(self, lock: threading.Lock, deadline: float) -> bool:
+        while (left := deadline - time.monotonic()) > 0:
+            if lock.acquire(timeout=min(left, _WAKE_EVERY)):
+                return True
+            if not can_wait():
+                raise RuntimeError("mpnb can't wait for its workers in a finalizer or at exit")
+        with contextlib.suppress(ValueError):
+            self.remove(lock.release)
+        return False

@@ -29,7 +29,7 @@ def test_the_standard_process_starts_through_our_hook():
 
 
 def test_a_child_forks_by_default_but_may_still_choose(pool):
-    assert pool.apply(multiprocessing.get_start_method, (True,)) is None
+    assert pool.apply(lambda: multiprocessing.get_start_method(allow_none=True)) is None
     assert pool.apply(lambda: multiprocessing.get_start_method()) == "fork"
 
 

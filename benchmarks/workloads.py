@@ -433,7 +433,14 @@ def workloads() -> Iterator[Workload]:
     yield through_a_queue("Small tensors through a Queue", 1000, True, 3)
     yield through_a_queue("Integers through a Queue", 30_000, False, 1)
 
-    yield mapping("map of 10 trivial items", increment, numbers(10), incremented)
+    yield Workload(
+        "A map of 10 trivial items, whole",
+        "map",
+        numbers(10),
+        lambda lib, xs: [lib.map(increment, xs) for _ in range(50)][-1],
+        incremented,
+        50,
+    )
     yield Workload(
         "imap with chunksize=1000",
         "imap",

@@ -31,6 +31,9 @@ class Code:
         self.environment = around
         # A callable object or a partial holds data, which one item must not leave for the next.
         self.fresh_root = captured.root.mutable
+        self.holds_data = any(
+            unit.is_heavy for key, unit in captured.units.items() if key[0] != GLOBAL
+        )
         self.used = time.monotonic()
 
     def is_current(self, function: Any) -> bool:
@@ -66,6 +69,8 @@ class CodeCache:
         __tracebackhide__ = True
         if not callable(function):
             raise TypeError(f"the function must be callable, but it is a {type(function).__name__}")
+        # Earlier closures and partials go, so that their memory can serve this one.
+        self._recent = {key: old for key, old in self._recent.copy().items() if not old.holds_data}
         self._assigned.update(_assigned_by(function))
         captured = self._capture(function, f"the function is `{name_of(function)}`", self._lasting)
         if captured.assigned:

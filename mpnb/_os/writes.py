@@ -92,7 +92,7 @@ def watch(address: int, nbytes: int) -> Watch | None:
 
 def _ioctl(file: Handle, request: int, *numbers: int) -> int:
     arguments = bytearray(struct.pack(f"{len(numbers)}Q", *numbers))
-    return fcntl.ioctl(file.fd, request, arguments, True)
+    return int(fcntl.ioctl(file.fd, request, arguments, True))
 
 
 @functools.cache

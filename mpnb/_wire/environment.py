@@ -3,6 +3,7 @@
 import copy
 import importlib
 import operator
+import os
 import pickle
 import sys
 from collections.abc import Sequence
@@ -110,7 +111,13 @@ def apply(payload: bytes, handles: Sequence[Handle]) -> None:
         elif name in settings.PYTHON or value != (setting.read or setting.probe)():
             setting.write(value, None)
         _written[name] = value
-    importlib.invalidate_caches()
+    # The notebook may have written a module. `importlib.invalidate_caches` takes milliseconds.
+    folders = {os.path.dirname(overlay.file) for overlay in by_name.values()}
+    for folder in {os.getcwd(), *sys.path, *folders}:
+        if (finder := sys.path_importer_cache.get(folder)) is None:
+            sys.path_importer_cache.pop(folder, None)
+        else:
+            finder.invalidate_caches()
     overlays.expect(by_name)
     _held = handles, patches and Restored(patches)  # A module may be imported later.
     overlays.update_loaded()

@@ -46,6 +46,7 @@ class Snapshot:
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.block = segments.store(address, nbytes, whole_pages=True).seal()
+        self.original = address
         self._comparisons = 0
         self._watch: writes.Watch | None = None
         self._ends: list[tuple[memoryview, bytes]] = []

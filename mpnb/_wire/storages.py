@@ -15,7 +15,7 @@ import torch
 from torch import UntypedStorage
 
 from mpnb._os import segments, system
-from mpnb._os.handles import Block, Handle
+from mpnb._os.handles import Block, Handle, view_of
 from mpnb._wire import private
 
 Name = tuple[int, int, int]
@@ -67,6 +67,20 @@ def over(view: memoryview) -> UntypedStorage:
     return storage  # type: ignore[no-any-return]
 
 
+def _over_block(block: Block) -> UntypedStorage:
+    handle, offset, nbytes = block
+    if not offset:
+        return over(block.shared_view())
+    # Slicing one storage over the whole slab is several times cheaper than a new view.
+    slab = handle.whole and handle.whole()
+    if slab is None:
+        address = handle.address()
+        assert handle.mapping
+        slab = over(view_of(address, handle.mapping.size, handle))
+        handle.whole = weakref.ref(slab)
+    return slab[offset : offset + nbytes]  # type: ignore[no-any-return]
+
+
 def home_of(storage: Any) -> Home | None:
     home: Home | None = storage.__dict__.get("mpnb_home")
     return home if home and home.address == storage.data_ptr() else None
@@ -97,27 +111,34 @@ def _borrow(storage: UntypedStorage) -> Block | None:
     return block
 
 
-def share(storage: Any, tensor: torch.Tensor | None = None, *, explicit: bool = False) -> None:
-    """Move a CPU storage into shared memory, in place, so that all of its views follow."""
+def share(
+    storage: Any, tensor: torch.Tensor | None = None, *, explicit: bool = False
+) -> Block | None:
+    """Move a CPU storage into shared memory, in place, so that all of its views follow.
+
+    Returns its block, if this has put it in one.
+    """
     nbytes = storage.nbytes()
     with _lock:
         if not nbytes:
             storage.is_shared = _yes
         elif home_of(storage) or private.torch_shares(storage):
             pass
-        elif block := shared_block(storage):
+        elif not storage.resizable() and (block := shared_block(storage)):
             _settle(storage, block)
         elif _CAN_SWAP:
             pointed_at = _may_be_pointed_at(storage, tensor)
             block = segments.store(storage.data_ptr(), nbytes, reuse=not explicit)
-            other = over(block.shared_view())
+            other = _over_block(block)
             private.swap_memory(storage, other)
             _settle(storage, block, other if pointed_at else None)
+            return block
         else:
             if _may_be_pointed_at(storage, tensor):
                 storage.mpnb_former = private.keep_memory(storage)
             with system.naming_the_descriptor_limit():
                 storage.share_memory_()
+    return None
 
 
 def _may_be_pointed_at(storage: UntypedStorage, tensor: torch.Tensor | None) -> bool:
@@ -132,7 +153,7 @@ def attach(name: Name) -> UntypedStorage:
     storage = by_name.get(name)
     if storage is None or not (home_of(storage) or private.torch_shares(storage)):
         block = Block.named(*name)
-        storage = over(block.shared_view())
+        storage = _over_block(block)
         _settle(storage, block)
     return storage
 

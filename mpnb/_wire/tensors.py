@@ -1,5 +1,6 @@
 """Tensors and storages, exactly: each reducer is followed by the function that undoes it."""
 
+import ctypes
 import functools
 import os
 from typing import Any
@@ -107,9 +108,8 @@ def _shared_memory(encoder: Encoder, storage: UntypedStorage, tensor: Tensor | N
     """What stands for a CPU storage that is shared, or becomes so now; None for a value."""
     if encoder.by_value:
         return None
-    if encoder.travel is Travel.SENT:
-        storages.share(storage, tensor)
-    block = storages.shared_block(storage)
+    moved = storages.share(storage, tensor) if encoder.travel is Travel.SENT else None
+    block = moved or storages.shared_block(storage)
     if block:
         encoder.carry(block.handle)
         return block.name
@@ -164,6 +164,14 @@ def _view(
     memory: Any, dtype_name: str, offset: int, shape: Any, strides: Any, flags: int
 ) -> Tensor:
     dtype = _DTYPES[dtype_name]
+    if type(memory) is Arrival and not (flags or offset or memory.storage is not None):
+        source = memory.source
+        if type(source) is bytes and memory.base == 0:  # The usual small result.
+            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            if (fitted := tensor.untyped_storage()).nbytes() == len(source) > 0:
+                ctypes.memmove(fitted.data_ptr(), source, len(source))
+                memory.storage = fitted
+                return tensor
     if type(memory) is list:
         memory, device = memory
         storage = _on_device(memory, device)

@@ -11,6 +11,7 @@ import pathlib
 import pickle
 import pkgutil
 import re
+import sys
 import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -101,12 +102,19 @@ class Unit:
         self.definitions = encoder.definitions
         self.version: object = None
         self._newer: object = None
+        # One large array or tensor needs no pickling to be checked.
+        layout = _layout(value) if len(self.snapshots) == 1 else None
+        self._layout = layout if layout and layout[0] == self.snapshots[0].original else None
         self._wire: Any = None
         self._parts: dict[int, Any] | None = None
 
     def matches(self, value: Any) -> bool:
         if not self.mutable:
             return value is self.value
+        if self._layout and self._layout == _layout(value):
+            snapshot = self.snapshots[0]
+            if snapshot.equals(snapshot.original, lasting=True):
+                return True
         if self._newer is None:
             encoder = Encoder(Travel.STARTED, **self.options)
             with contextlib.suppress(Exception):
@@ -138,6 +146,18 @@ class Unit:
             reached = Encoder(Travel.STARTED, **self.options).visit(self.value)
             self._parts = {id(part): part for part in reached if _can_be_aliased(part)}
         return self._parts
+
+
+def _layout(value: Any) -> tuple[Any, ...] | None:
+    """The address of a plain contiguous array or tensor, and all else that a pickle would hold."""
+    kind = type(value)
+    if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and value.flags.forc:
+        return value.__array_interface__["data"][0], value.shape, value.strides, value.dtype
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None):
+        dressed = value.requires_grad or value.__dict__ or value.is_nested or value.is_quantized
+        if not dressed and str(value.layout) == "torch.strided" and value.is_contiguous():
+            return value.data_ptr(), value.shape, value.stride(), value.dtype
+    return None
 
 
 def _can_be_aliased(part: Any) -> bool:

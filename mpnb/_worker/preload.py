@@ -2,9 +2,10 @@
 
 import importlib
 
+from mpnb._worker import groups, profile
+
 for module in (
     "numpy.random",
-    "threadpoolctl",
     "torch.nn.parallel",
     "mpnb._wire.arrays",
     "mpnb._wire.models",
@@ -15,3 +16,6 @@ for module in (
     "mpnb.processes.context",
 ):
     importlib.import_module(module)
+
+groups.protect()
+profile.thread_pools()

@@ -1,9 +1,10 @@
 """Who a child is, and the share of the machine that it gets."""
 
+import functools
 import os
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from mpnb._os.forkserver import THREAD_VARIABLES
 
@@ -46,14 +47,23 @@ def worker() -> Worker:
 def adopt(profile: Profile) -> None:
     global current
     threads_before = current.threads if current else 1  # The fork server starts with one.
+    if current:
+        thread_pools.cache_clear()  # Tasks may have loaded more libraries.
     current = profile
     pin_variables()
     if profile.threads != threads_before:
-        import threadpoolctl
         import torch
 
         torch.set_num_threads(profile.threads)
-        threadpoolctl.threadpool_limits(profile.threads)
+        thread_pools().limit(limits=profile.threads)
+
+
+@functools.cache
+def thread_pools() -> Any:
+    """The OpenMP and BLAS libraries. Finding them is slow, so the fork server does it."""
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
 
 
 def pin_variables() -> None:

@@ -245,7 +245,7 @@ class Engine:
         scheduler = self.scheduler
         scheduler.closing = self.closing and not self._calls
         scheduler.dispatch(time.monotonic())
-        self.all_busy = bool(scheduler.ready) and not scheduler.paused
+        self.all_busy = scheduler.all_busy()
         if scheduler.alarm < self._armed:
             self._armed = scheduler.alarm
             self.driver.call_at(self._armed, self._tick)

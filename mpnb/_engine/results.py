@@ -71,6 +71,7 @@ class AsyncResult(Generic[T]):
     _trace: Any = None
     _item: Any = None
     _index = -1
+    _on_ready: Bell | None = None
     _caller = 0  # The thread that is blocked in `apply`.
     _partial: Callable[[], dict[int, Any]] | None = None
 
@@ -82,7 +83,7 @@ class AsyncResult(Generic[T]):
         self._route = source.route
         self._runner = source.callbacks
         self._callbacks = error_callback, callback
-        self._bell, self._on_ready = Bell(), Bell()
+        self._bell = Bell()
 
     def ready(self) -> bool:
         """Whether the call has ended, and its callback has run."""
@@ -148,9 +149,10 @@ class AsyncResult(Generic[T]):
 
     def _when_ready(self, notify: Callable[[], object]) -> None:
         """Call `notify` once, in any thread. It must not block."""
-        self._on_ready.append(notify)
+        bell = vars(self).setdefault("_on_ready", Bell())
+        bell.append(notify)
         if self._ready:
-            self._on_ready.ring()
+            bell.ring()
 
     def __repr__(self) -> str:
         state = "running" if not self._settled else "done" if self._success else "failed"
@@ -188,6 +190,7 @@ class AsyncResult(Generic[T]):
         self._callbacks = None, None
         self._ready = True
         self._runner.owed.pop(self, None)
-        if self._bell or self._on_ready:
+        if self._bell:
             self._bell.ring()
+        if self._on_ready:
             self._on_ready.ring()

@@ -265,6 +265,9 @@ class Scheduler:
         for seat in self.seats:
             seat.false_starts = 0
 
+    def all_busy(self) -> bool:
+        return all(seat.batch for seat in self.seats[: self.size])
+
     def is_empty(self) -> bool:
         return all(seat.state is State.EMPTY for seat in self.seats)
 

@@ -17,6 +17,8 @@ from mpnb._wire import classes, definitions, oddities, regions
 # Immutable values that any pickler handles. They travel in batches, with no work for each.
 ATOMS = frozenset({int, float, str, bytes, bool, type(None), complex})
 
+_INLINE_BELOW = 1 << 14  # Bytes. Anything larger is quicker through shared memory.
+
 Packed = tuple[bytes, regions.Table | None]
 Reducer = Callable[["Encoder", Any], Any]
 
@@ -59,8 +61,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             data = b"".join(self._chunks)
             if not self._regions:
                 return data, None
-            # What a worker starts with is mapped by all workers, so it pays at a smaller size.
-            inline_below = 1 << 14 if self.travel is Travel.STARTED else 1 << 19
+            inline_below = regions.MAP_FROM if self.by_value else _INLINE_BELOW
             return data, regions.seal(self._regions, inline_below, self._keep)
         finally:
             self._chunks.clear()
@@ -113,12 +114,15 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         return reducer(self, obj) if reducer else NotImplemented
 
 
-def unpack(packed: Packed) -> Any:
-    """Rebuild an object. The handles that came with it must be held meanwhile."""
+def unpack(packed: Packed, map_from: int = regions.MAP_FROM) -> Any:
+    """Rebuild an object. The handles that came with it must be held meanwhile.
+
+    What all workers start with should have `map_from=0`, so that they share one copy of it.
+    """
     data, table = packed
     if table is None:
         return pickle.loads(data)
-    return pickle.loads(data, buffers=regions.arrivals(table))
+    return pickle.loads(data, buffers=regions.arrivals(table, map_from))
 
 
 def rebuilder(function: definitions.F) -> definitions.F:

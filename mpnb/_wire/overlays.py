@@ -99,7 +99,7 @@ def _lay_over(module: types.ModuleType, early: bool) -> None:
         if path[:-1] not in owners or packed == assigned.get(path):
             continue
         try:
-            value = unpack(packed)
+            value = unpack(packed, 0)
         except Exception as error:
             if early:
                 continue

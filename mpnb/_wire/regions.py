@@ -6,6 +6,7 @@ ones into a snapshot in shared memory, which every receiver maps copy-on-write.
 """
 
 import ctypes
+import os
 import pickle
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from mpnb._os.handles import Block, libc, private_mappings, view_of
 PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
 _WATCH_AFTER = 2  # Comparisons. Watching slows the next write to each page.
+MAP_FROM = 1 << 19  # Bytes. A smaller block is part of a slab, all of which a mapping would keep.
 _MERGE_GAP = 1 << 20
 _MAX_MAPPINGS = 20_000  # Linux allows 65,530 by default.
 
@@ -128,9 +130,10 @@ def _runs(regions: list[Region]) -> Iterator[tuple[list[int], int, int]]:
 class Arrival:
     """One entry at the receiver. Views of it share `storage`, made by the first of them."""
 
-    __slots__ = ("base", "moved", "source", "storage")
+    __slots__ = ("base", "map_from", "moved", "source", "storage")
 
-    def __init__(self, entry: Entry) -> None:
+    def __init__(self, entry: Entry, map_from: int) -> None:
+        self.map_from = map_from
         self.base, self.source = entry
         self.storage: Any = None
         self.moved: Any = None  # Its copy on a GPU.
@@ -139,11 +142,14 @@ class Arrival:
         """Bytes to copy from, or a private, writable view to use as it is."""
         if isinstance(self.source, bytes):
             return self.source
-        view = Block.named(*self.source).private_view()
+        block = Block.named(*self.source)
+        if block.nbytes < self.map_from:
+            return os.pread(block.handle.fd, block.nbytes, block.offset)
+        view = block.private_view()
         return view if len(private_mappings) < _MAX_MAPPINGS else bytes(view)
 
 
-def arrivals(table: Table) -> list[Arrival]:
+def arrivals(table: Table, map_from: int = MAP_FROM) -> list[Arrival]:
     entries, order = table
-    distinct = [Arrival(entry) for entry in entries]
+    distinct = [Arrival(entry, map_from) for entry in entries]
     return distinct if len(distinct) == len(order) == 1 else [distinct[index] for index in order]

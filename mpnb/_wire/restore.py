@@ -45,7 +45,7 @@ def forget_globals(names: Iterable[str]) -> None:
 
 
 def _load(wire: Any) -> Any:
-    return unpack(pickle.loads(Block.named(*wire).shared_view()) if len(wire) == 3 else wire)
+    return unpack(pickle.loads(Block.named(*wire).shared_view()) if len(wire) == 3 else wire, 0)
 
 
 class Restored:

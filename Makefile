@@ -19,6 +19,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.hogwild
+	$(BIN)/python -m benchmarks.cluster
 
 soak: $(READY)
 	$(BIN)/python -m benchmarks.soak

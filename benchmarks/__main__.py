@@ -13,6 +13,8 @@ from typing import Any
 WORKLOADS = Path(__file__).with_name("workloads.py")
 OURS = ["mpnb", "mpnb in a kernel", "mpnb magics"]
 PEERS = ["torch fork", "torch forkserver", "loky", "joblib", "mpire"]
+# Not as torch is used: with `torch._dynamo` preloaded, DDP hangs at exit without a workaround.
+TUNED = "torch with dynamo"
 
 Row = dict[str, dict[str, Any]]  # One workload's results, by library.
 
@@ -77,6 +79,10 @@ def print_report(rows: dict[str, Row]) -> None:
     if targeted:
         mean = statistics.geometric_mean(targeted)
         print(f"Geometric mean of the {len(targeted)} workloads with a target: {mean:.1f}x\n")
+    for name, row in rows.items():
+        if TUNED in row:
+            tuned = row[TUNED]["median"]
+            print(f"{name}, {TUNED}: {duration(tuned)}, {tuned / row['mpnb']['median']:.1f}x\n")
     libraries = ["mpnb", *PEERS]
     print_table(
         ["Warm (first call)", *libraries],
@@ -115,7 +121,7 @@ def plot(rows: dict[str, Row], path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="workloads whose name has this text")
-    parser.add_argument("--libraries", nargs="+", default=OURS + PEERS)
+    parser.add_argument("--libraries", nargs="+", default=[*OURS, *PEERS, TUNED])
     parser.add_argument("--repeats", type=int, default=9)
     parser.add_argument("--plot", help="a PNG file to write")
     arguments = parser.parse_args()

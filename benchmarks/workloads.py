@@ -32,11 +32,11 @@ torch.set_num_threads(1)
 class Multiprocessing:
     """torch.multiprocessing and mpnb have one interface."""
 
-    def __init__(self, module: Any, method: str | None = None) -> None:
+    def __init__(self, module: Any, method: str | None = None, *preload: str) -> None:
         self.module, self.method = module, method
         self.context = module.get_context(method)
         if method == "forkserver":
-            self.context.set_forkserver_preload(["__main__", "torch", "torch._dynamo"])
+            self.context.set_forkserver_preload(["__main__", "torch", *preload])
 
     @contextlib.contextmanager
     def pool(self) -> Iterator[None]:
@@ -139,6 +139,8 @@ class Mpire:
 
 
 def library(name: str) -> Any:
+    if name == "torch with dynamo":
+        return Multiprocessing(torch.multiprocessing, "forkserver", "torch._dynamo")
     if name.startswith("torch "):
         return Multiprocessing(torch.multiprocessing, name.split()[1])
     if name in ("mpnb", "mpnb in a kernel"):
@@ -522,11 +524,12 @@ def measure(name: str, chosen: str, repeats: int, report_to: str) -> None:
     globals().update({f"unused_{index}": [index] for index in range(5000)})
     for workload in workloads():
         # loky would send TABLE again with each call, for minutes.
-        hopeless = name == "loky" and "64 MiB global" in workload.name
+        left_out = name == "loky" and "64 MiB global" in workload.name
+        left_out |= name == "torch with dynamo" and not workload.name.startswith(("Two", "First"))
         if (
             chosen.lower() not in workload.name.lower()
             or not hasattr(LIBRARY, workload.needs)
-            or hopeless
+            or left_out
         ):
             continue
         with contextlib.nullcontext() if workload.own_pool else LIBRARY.pool():

@@ -1,0 +1,134 @@
+"""Start-up, growth and memory: `python -m benchmarks.scaling`. It needs 10 GiB of memory."""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+import mpnb
+from tests.support import Kernel
+
+STEP = """
+import torch
+def step(_):
+    net = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.Adam(net.parameters())
+    net(torch.ones(4)).sum().backward()
+    optimizer.step()
+"""
+SPIN = "def spin(count): return sum(i * i for i in range(count))\n"
+
+
+def seconds(work: Callable[[], Any], repeats: int = 3) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def timed(setup: str, statement: str) -> str:
+    clock = "time.perf_counter()"
+    return f"import time\n{setup}\nstart = {clock}\n{statement}\nprint({clock} - start)"
+
+
+def in_new_pythons(setup: str, statement: str, at_once: int = 1) -> float:
+    """The median of three runs; of the slowest process, if there are several."""
+    command = [sys.executable, "-c", timed(setup, statement)]
+    times = []
+    for _ in range(3):
+        running = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(at_once)]
+        times.append(max(float(each.communicate()[0]) for each in running))
+    return statistics.median(times)
+
+
+def row(what: str, figure: str) -> None:
+    print(f"| {what} | {figure} |", flush=True)
+
+
+def start_up() -> None:
+    row("`import mpnb`", f"{in_new_pythons('', 'import mpnb') * 1e3:.0f} ms")
+    ours = in_new_pythons(STEP, "import mpnb; mpnb.Pool(2).map(step, [0])")
+    joblib = "import joblib; joblib.Parallel(2)([joblib.delayed(step)(0)])"
+    row("Cold first optimizer step", f"{ours:.2f} s; joblib {in_new_pythons(STEP, joblib):.2f} s")
+
+
+def in_a_kernel() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        kernel = Kernel(folder)
+        try:
+            load = float(kernel.run(timed("", "%load_ext mpnb")).stdout)
+            row("`%load_ext mpnb`", f"{load * 1e3:.0f} ms")
+            kernel.run(f"import mpnb\n{SPIN}pools = [mpnb.Pool(2, show=s) for s in (False, True)]")
+            times: list[list[float]] = [[], []]
+            for shown in (0, 1) * 7:
+                cell = timed("", f"pools[{shown}].map(spin, [100_000] * 800)")
+                times[shown].append(float(kernel.run(cell).stdout))
+            off, on = map(statistics.median, times)
+            row("A CPU-bound map with the view off and on", f"{off:.2f} s and {on:.2f} s")
+        finally:
+            kernel.close()
+
+
+def speed_up() -> None:
+    independent = in_new_pythons(SPIN, "[spin(100_000) for _ in range(400)]", at_once=2)
+    warm = f"{SPIN}import mpnb; pool = mpnb.Pool(2); pool.broadcast(spin, 1)"
+    pooled = in_new_pythons(warm, "pool.map(spin, [100_000] * 800)")
+    row("A CPU-bound map, against two independent processes", f"{independent / pooled:.0%}")
+
+
+def growth() -> None:
+    def compare(what: str, measure: Callable[[int], float], small: int, large: int) -> None:
+        first, second = measure(small), measure(large)
+        row(what, f"{first:.2f} s and {second:.2f} s: {second / first:.1f}x")
+
+    with mpnb.Pool(2, show=False) as pool:
+
+        def items(count: int) -> float:
+            return seconds(lambda: pool.map(abs, range(count)))
+
+        def tensor(mebibytes: int) -> float:
+            data = torch.ones(mebibytes << 18)
+            return seconds(lambda: pool.apply(torch.sum, (data,)), 1)
+
+        compare("1 and 10 million items", items, 10**6, 10**7)
+        compare("A tensor argument of 410 MiB and 4 GiB", tensor, 410, 4096)
+
+    def workers(count: int) -> float:
+        def use() -> None:
+            with mpnb.Pool(count, show=False) as pool:
+                pool.broadcast(torch.ones, 1)
+
+        return seconds(use)
+
+    compare("Starting, using and ending 6 and 64 workers", workers, 6, 64)
+
+
+def memory() -> None:
+    def in_use(pids: list[int]) -> int:
+        return sum(psutil.Process(pid).memory_full_info().pss for pid in [os.getpid(), *pids])
+
+    with mpnb.Pool(8, show=False) as pool:
+        pids = pool.broadcast(os.getpid)
+        private = max(psutil.Process(pid).memory_full_info().uss for pid in pids)
+        row("Private memory of an idle worker", f"{private / 1e6:.0f} MB")
+        table = torch.ones(1 << 28)
+        before = in_use(pids)
+        pool.broadcast(lambda: table.sum().item())
+        extra = (in_use(pids) - before) / (1 << 30)
+        row("Added by a 1 GiB global that 8 workers read", f"{extra:.2f} GiB")
+
+
+if __name__ == "__main__":
+    row("Measure", "Result")
+    row("---", "---")
+    for part in (start_up, in_a_kernel, speed_up, memory, growth):
+        part()

@@ -56,7 +56,7 @@ def _blocks(children: list[int], thorough: bool) -> Iterator[SharedBlock]:
         ):  # It has no storage.
             if base is not None:
                 note(base.untyped_storage(), name, view)
-    for storage in list(storages.by_name.values()):
+    for storage in storages.known():
         note(storage)
     mapped = {pid: system.mapped_inodes(pid) for pid in children} if found else {}
     for storage, name, view in found.values():

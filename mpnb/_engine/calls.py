@@ -3,6 +3,7 @@
 A call is made in the caller's thread. After `submit`, its methods run in the driver's thread.
 """
 
+import math
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from mpnb._engine.engine import Engine
 
 MISSING: Any = object()
+_PACK_SECONDS = 0.005
+_MAX_AHEAD = 1024
 
 
 class Options(NamedTuple):
@@ -143,9 +146,10 @@ class MapCall(Call):
         super().__init__(engine, code, kind, options, background=callbacks is not None)
         self.stop_on_error = not options.return_exceptions
         self._holds_packed = False
+        self._ahead = 0  # The items before this have been packed.
         # The caller may change an item as soon as a background call returns.
         if self.tally.background:
-            values = all_plain(values) or self.packer.pack_front(values, whole=True)
+            values = all_plain(values) or self.packer.pack_front(values, math.inf)
         self._items: Any = values
         self.tally.total = len(values)
         self._results = [MISSING] * len(values)
@@ -165,9 +169,21 @@ class MapCall(Call):
         if values := all_plain(chosen):
             return Shipment(values)
         self._holds_packed = True
-        packed = self.packer.pack_front(chosen, whole=self.chunksize is not None)
+        packed = self.packer.pack_front(chosen, math.inf if self.chunksize else _PACK_SECONDS)
         self._items[batch.first : batch.first + len(packed)] = packed
+        stop = batch.first + len(packed)
+        self._ahead = max(self._ahead, stop)
+        self.engine.driver.call(self._pack_ahead, stop + min(len(packed), _MAX_AHEAD))
         return items.ship(packed)
+
+    def _pack_ahead(self, stop: int) -> None:
+        """Pack the next batch while the workers are busy, a little between other events."""
+        chosen = self._items[self._ahead : stop]
+        if chosen and not self.stopped:
+            packed = self.packer.pack_front(chosen, _PACK_SECONDS / 10)
+            self._items[self._ahead : self._ahead + len(packed)] = packed
+            self._ahead += len(packed)
+            self.engine.driver.call(self._pack_ahead, stop)
 
     def accept(self, first: int, values: list[Any], nbytes: int) -> None:
         stop = first + len(values)

@@ -11,7 +11,6 @@ from mpnb._wire import diagnose
 from mpnb._wire.encoder import Encoder
 from mpnb._wire.plain import NOT_PLAIN, plain
 
-_PACK_SECONDS = 0.005
 _MAX_EXTRAS = 64
 _FAILED: list[Any] = []
 
@@ -77,13 +76,13 @@ class Packer:
             extra = self._extras[tokens] = self._cache.extra_for(self._code, needed)
         return extra
 
-    def pack_front(self, items: Sequence[Any], whole: bool) -> list[Any]:
-        """Pack items: all of them if `whole`, or else as many as a few milliseconds allow."""
+    def pack_front(self, items: Sequence[Any], seconds: float) -> list[Any]:
+        """Pack the first item, and as many more as the time allows."""
         packed = []
-        deadline = time.monotonic() + _PACK_SECONDS
+        deadline = time.monotonic() + seconds
         for item in items:
             packed.append(item if type(item) is Item else self.prepare(item))
-            if not whole and time.monotonic() > deadline:
+            if time.monotonic() > deadline:
                 break
         return packed
 

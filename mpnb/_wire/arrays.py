@@ -48,7 +48,7 @@ def _reduce_array(encoder: Encoder, array: Array) -> Any:
 
 @rebuilder
 def _value(memory: Arrival, shape: Any, dtype: Any, strides: Any) -> Array:
-    source = memory.open()
+    source = memory.open(any_alignment=True)
     if not len(source):
         return np.empty(shape, dtype)
     array: Array = np.ndarray(shape, dtype, source, 0, strides)

@@ -57,7 +57,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def pack(self, obj: object) -> Packed:
         self.storages.clear()
         try:
-            self.dump(obj)
+            _dump(self, obj)
             data = b"".join(self._chunks)
             if not self._regions:
                 return data, None
@@ -71,7 +71,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     def visit(self, obj: object) -> Iterable[Any]:
         """Every object that packing `obj` would reach."""
         try:
-            self.dump(obj)
+            _dump(self, obj)
             return [each for _, each in self.memo.copy().values()] + self.storages
         finally:
             self._chunks.clear()
@@ -181,4 +181,5 @@ _registered: dict[type, Reducer] = {}
 _reducers: dict[type, Reducer | None] = {}
 # Classes from cells come and go as the cells are run again.
 _cell_reducers: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDictionary()
+_dump = pickle.Pickler.dump  # Without the frame of cloudpickle's wrapper.
 _stays_in_band = functools.partial(operator.is_not, regions.PLACEHOLDER)

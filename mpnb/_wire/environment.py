@@ -116,7 +116,7 @@ def apply(payload: bytes, handles: Sequence[Handle]) -> None:
     for folder in {os.getcwd(), *sys.path, *folders}:
         if (finder := sys.path_importer_cache.get(folder)) is None:
             sys.path_importer_cache.pop(folder, None)
-        else:
+        elif hasattr(finder, "invalidate_caches"):
             finder.invalidate_caches()
     overlays.expect(by_name)
     _held = handles, patches and Restored(patches)  # A module may be imported later.

@@ -138,11 +138,14 @@ class Arrival:
         self.storage: Any = None
         self.moved: Any = None  # Its copy on a GPU.
 
-    def open(self) -> bytes | memoryview:
+    def open(self, any_alignment: bool = False) -> bytes | memoryview:
         """Bytes to copy from, or a private, writable view to use as it is."""
         if isinstance(self.source, bytes):
             return self.source
         block = Block.named(*self.source)
+        if block.nbytes < self.map_from and any_alignment:
+            os.preadv(block.handle.fd, [copy := bytearray(block.nbytes)], block.offset)
+            return memoryview(copy)
         if block.nbytes < self.map_from:
             return os.pread(block.handle.fd, block.nbytes, block.offset)
         view = block.private_view()

@@ -5,6 +5,7 @@ knows of it.
 """
 
 import ctypes
+import functools
 import os
 import threading
 import weakref
@@ -22,7 +23,8 @@ Name = tuple[int, int, int]
 
 _CAN_SWAP = private.can_swap_memory()
 
-by_name: weakref.WeakValueDictionary[Name, UntypedStorage] = weakref.WeakValueDictionary()
+# A WeakValueDictionary would add a tenth to the cost of sending a small tensor.
+_by_name: dict[Name, "weakref.ref[UntypedStorage]"] = {}
 _lock = threading.RLock()
 
 
@@ -50,6 +52,16 @@ def _yes() -> bool:
     return True
 
 
+def _enter(name: Name, storage: UntypedStorage) -> None:
+    _by_name[name] = weakref.ref(storage, functools.partial(_by_name.pop, name))
+
+
+def known() -> list[UntypedStorage]:
+    """The shared storages that have been named in a message, or moved by mpnb."""
+    storages = (reference() for reference in _by_name.copy().values())
+    return [storage for storage in storages if storage is not None]
+
+
 def _settle(storage: Any, block: Block, former: object = None) -> None:
     storage.mpnb_home = Home(block, storage.data_ptr(), former)
     # torch recognizes only its own mappings, and would move the storage out of this one.
@@ -57,7 +69,7 @@ def _settle(storage: Any, block: Block, former: object = None) -> None:
     storage.share_memory_ = weakref.ref(storage)  # A call that returns the storage, with no cycle.
     if block.offset == 0:
         private.offer_file(storage, block.handle.fd)
-    by_name[block.name] = storage
+    _enter(block.name, storage)
 
 
 def over(view: memoryview) -> UntypedStorage:
@@ -72,12 +84,12 @@ def _over_block(block: Block) -> UntypedStorage:
     if not offset:
         return over(block.shared_view())
     # Slicing one storage over the whole slab is several times cheaper than a new view.
-    slab = handle.whole and handle.whole()
+    slab: Any = handle.storage_ref and handle.storage_ref()
     if slab is None:
         address = handle.address()
         assert handle.mapping
         slab = over(view_of(address, handle.mapping.size, handle))
-        handle.whole = weakref.ref(slab)
+        handle.storage_ref = weakref.ref(slab)
     return slab[offset : offset + nbytes]  # type: ignore[no-any-return]
 
 
@@ -107,7 +119,7 @@ def _borrow(storage: UntypedStorage) -> Block | None:
     stat = os.fstat(fd)
     key = hash((stat.st_dev, stat.st_ino or id(storage))) & (1 << 63) - 1
     block = Block(_Borrowed(storage, fd, 0).renamed(key), 0, storage.nbytes())
-    by_name[block.name] = storage
+    _enter(block.name, storage)
     return block
 
 
@@ -150,7 +162,8 @@ def _may_be_pointed_at(storage: UntypedStorage, tensor: torch.Tensor | None) -> 
 
 def attach(name: Name) -> UntypedStorage:
     """The storage for a block that a message names: the one already here, if there is one."""
-    storage = by_name.get(name)
+    reference = _by_name.get(name)
+    storage = reference() if reference else None
     if storage is None or not (home_of(storage) or private.torch_shares(storage)):
         block = Block.named(*name)
         storage = _over_block(block)

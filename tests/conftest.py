@@ -59,6 +59,7 @@ def warm_server():
 
     resource_tracker.ensure_running()
     writes.watch(0, 0)
+    torch.cuda.device_count()
     with contextlib.suppress(ImportError):
         from jupyter_core.utils import ensure_event_loop
 

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 from tests.cells import cell  # noqa: F401
 
@@ -412,6 +413,8 @@ if sys.version_info >= (3, 12):
 
 @pytest.mark.parametrize("source", CELLS.values(), ids=CELLS)
 def test_it_runs_as_in_the_notebook(cell, source):
+    if "torch.jit" in source and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     cell(source)
     cell("got = pool.apply(f)\nexpected = f()\nassert got == expected, (got, expected)")
 

@@ -10,6 +10,7 @@ PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
 def examples(page):
+    """An example that can't run here, such as SLURM's, is fenced as `py`."""
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 

@@ -228,8 +228,11 @@ def test_a_graph_and_gradients_stay_behind(pool):
     assert pool.apply(lambda sent: (sent.grad, leaf.grad), (leaf,)) == (None, None)
 
 
-@pytest.mark.parametrize("script", [same, torch.jit.script])
+@pytest.mark.parametrize("script", [same, getattr(torch.jit, "script", None)])
 def test_a_sent_model_is_trained_in_place(pool, script):
+    if script is None:
+        pytest.skip("this torch has no TorchScript")
+
     def step(net):
         net(torch.ones(2)).sum().backward()
         torch.optim.SGD(net.parameters(), lr=1).step()

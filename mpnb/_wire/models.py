@@ -81,5 +81,6 @@ def _reduce_generator(encoder: Encoder, generator: torch.Generator) -> Any:
 register(torch.Generator, _reduce_generator)
 register(Module, _reduce_module)
 register(Optimizer, _reduce_optimizer)
-register(torch.jit.ScriptModule, _reduce_script)
-register(torch.jit.ScriptFunction, _reduce_script)
+for _name in ("ScriptModule", "ScriptFunction"):
+    if hasattr(torch.jit, _name):  # torch is retiring TorchScript.
+        register(getattr(torch.jit, _name), _reduce_script)

@@ -648,3 +648,56 @@ def test_a_large_global_is_fresh_however_often_it_has_been_seen_unchanged(pool):
         assert [pool.apply(look, (index,)) for _ in range(6)] == [0] * 6
         table[index] = value
         assert pool.apply(look, (index,)) == value
+
+
+class Vocabulary(dict):
+    """Large, and counts how often it has been unpickled in this process."""
+
+    loads = 0
+
+    def __init__(self):
+        super().__init__((f"word{index}", [index]) for index in range(1000))
+        self.name = "vocabulary"
+
+    def __setstate__(self, state):
+        Vocabulary.loads += 1
+
+
+@pytest.mark.parametrize("how", ["starmap", "starmap_async", "dicts", "partial"])
+def test_a_large_object_in_every_item_is_not_unpickled_for_each(make_pool, how):
+    def look_up(vocabulary, words):
+        return vocabulary[words[0]][0], Vocabulary.loads
+
+    pool, vocabulary = make_pool(), Vocabulary()
+    items = [[f"word{index}"] for index in range(1000)]
+    if how == "partial":
+        results = pool.map(functools.partial(look_up, vocabulary), items)
+    elif how == "dicts":
+        items = [{"words": words, "vocabulary": vocabulary} for words in items]
+        results = pool.map(lambda item: look_up(**item), items)
+    else:
+        results = getattr(pool, how)(look_up, [(vocabulary, words) for words in items])
+    numbers, loads = zip(*(results.get() if "async" in how else results), strict=True)
+    assert numbers == tuple(range(1000)) and max(loads) < 10
+
+
+def test_a_large_object_that_tasks_change_is_fresh_for_each(pool):
+    def grow(vocabulary, _):
+        vocabulary["word0"].append(0)
+        return len(vocabulary["word0"])
+
+    def gradient(net, _):
+        net(torch.ones(1)).backward()
+        return net[-1].bias.grad.item()
+
+    vocabulary = Vocabulary()
+    net = torch.nn.Sequential(*[torch.nn.Linear(1, 1) for _ in range(20)])
+    for task, large, expected in ((grow, vocabulary, 2), (gradient, net, 1)):
+        assert pool.map(functools.partial(task, large), range(50)) == [expected] * 50
+        assert pool.starmap(task, [(large, index) for index in range(50)]) == [expected] * 50
+
+
+def test_an_argument_inside_a_large_common_one_stays_inside_it(pool):
+    vocabulary = Vocabulary()
+    items = [(vocabulary, word, vocabulary[word]) for word in list(vocabulary)[:20]]
+    assert all(pool.starmap(lambda whole, word, entry: whole[word] is entry, items))

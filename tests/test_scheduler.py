@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from mpnb._engine.scheduler import Job, Loss, Scheduler, State
+from mpnb._engine.jobs import Job, Loss, State
+from mpnb._engine.scheduler import Scheduler
 from mpnb._engine.transport import Transport
 
 

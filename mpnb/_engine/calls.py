@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from mpnb._engine import items
 from mpnb._engine.code import Code, name_of
 from mpnb._engine.items import Item, Packer, Shipment
+from mpnb._engine.jobs import Batch, Job
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.route import Route
-from mpnb._engine.scheduler import Batch, Job
 from mpnb._wire import diagnose
 from mpnb._wire.plain import all_plain
 from mpnb.status import JobState, JobStatus

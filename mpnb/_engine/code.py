@@ -1,5 +1,6 @@
 """A pool's memory of the functions that it has captured, and of what its workers hold."""
 
+import functools
 import itertools
 import time
 import types
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mpnb._engine.transport import Transport
-from mpnb._wire import capture, definitions, environment
+from mpnb._wire import capture, definitions, environment, units
 from mpnb._wire.capture import GLOBAL, Capture
 from mpnb._wire.definitions import MAIN
 
@@ -30,7 +31,7 @@ class Code:
         self.captured = captured
         self.environment = around
         # A callable object or a partial holds data, which one item must not leave for the next.
-        self.fresh_root = captured.root.mutable
+        self.fresh_root = captured.root.mutable and not _is_constant_partial(function)
         self.holds_data = any(
             unit.is_heavy for key, unit in captured.units.items() if key[0] != GLOBAL
         )
@@ -38,12 +39,12 @@ class Code:
 
     def is_current(self, function: Any) -> bool:
         return self.captured.is_current() and (
-            not self.fresh_root or self.captured.root.matches(function)
+            not self.captured.root.mutable or self.captured.root.matches(function)
         )
 
 
 class Extra:
-    """Definitions that only the items need, such as the class of an argument."""
+    """What only the items need: the class of an argument, or an argument that they all have."""
 
     def __init__(self, captured: Capture) -> None:
         self.id = next(_extra_ids)
@@ -100,6 +101,9 @@ class CodeCache:
         self._admit(captured)
         return Extra(captured)
 
+    def extra_holding(self, root: Any) -> Extra:
+        return Extra(self._capture(root, "the item is a value", ()))
+
     def note_lasting(self, captured: Capture) -> None:
         """Objects made by this code stay in the workers, so its helpers must stay fresh there."""
         self._assigned |= captured.assigned
@@ -135,6 +139,12 @@ class CodeCache:
         for (kind, space, name), unit in captured.units.items():
             if (kind, space) == (GLOBAL, MAIN) and unit.is_heavy:
                 self._heavy[str(name)] = unit.version
+
+
+def _is_constant_partial(function: Any) -> bool:
+    return type(function) is functools.partial and units.is_immutable(
+        (function.func, *function.args, *function.keywords.values())
+    )
 
 
 def _assigned_by(function: Any) -> tuple[str, ...]:

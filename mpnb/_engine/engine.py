@@ -16,9 +16,10 @@ from mpnb._engine import driver
 from mpnb._engine.calls import Call
 from mpnb._engine.code import Code, CodeCache
 from mpnb._engine.history import History
+from mpnb._engine.jobs import Batch, Loss, Seat, State
 from mpnb._engine.results import Callbacks
 from mpnb._engine.route import Route
-from mpnb._engine.scheduler import Batch, Loss, Scheduler, Seat, State
+from mpnb._engine.scheduler import Scheduler
 from mpnb._engine.streams import StreamCall
 from mpnb._engine.transport import Transport
 from mpnb._engine.waiting import Bell, can_wait

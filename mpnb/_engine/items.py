@@ -1,4 +1,4 @@
-"""Packs a job's items. Each travels alone, so no batching can change what a task sees."""
+"""Packs a job's items. Each travels alone, so that batching does not change what a task sees."""
 
 import sys
 import time
@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from mpnb._engine.code import Code, CodeCache, Extra
 from mpnb._os.handles import Handle
-from mpnb._wire import diagnose
-from mpnb._wire.encoder import Encoder
-from mpnb._wire.plain import NOT_PLAIN, plain
+from mpnb._wire import diagnose, reuse
+from mpnb._wire.encoder import ATOMS, Encoder, Travel
+from mpnb._wire.plain import NOT_PLAIN, are_atoms, plain
+from mpnb.errors import SerializationError
 
 _MAX_EXTRAS = 64
 _FAILED: list[Any] = []
@@ -33,6 +34,16 @@ class Shipment(NamedTuple):
     handles: Sequence[Handle] = ()
 
 
+class _Common(NamedTuple):
+    """Parts that a run of items have in common, by their place. No extra if they are small."""
+
+    parts: dict[int, Any]
+    extra: Extra | None
+
+    def is_in(self, parts: list[Any]) -> bool:
+        return all(place < len(parts) and parts[place] is own for place, own in self.parts.items())
+
+
 class Packer:
     """Used by one thread at a time."""
 
@@ -42,6 +53,8 @@ class Packer:
         self._recheck = recheck  # Whether the notebook may have changed between two items.
         self._encoder: Encoder | None = None
         self._extras: dict[frozenset[int], Extra] = {}
+        self._common: _Common | None = None
+        self._last_parts: list[Any] = []  # Of the last large item.
         self._previous: object = None  # The next item often holds the same large array.
 
     def prepare(self, original: Any) -> Any:
@@ -81,10 +94,60 @@ class Packer:
         packed = []
         deadline = time.monotonic() + seconds
         for item in items:
-            packed.append(item if type(item) is Item else self.prepare(item))
+            packed.append(item if type(item) is Item else self._prepare_one_of_many(item))
             if time.monotonic() > deadline:
                 break
         return packed
+
+    def _prepare_one_of_many(self, original: Any) -> Any:
+        """Like `prepare`, for items that can't change meanwhile: a large common part goes once."""
+        parts, common = reuse.parts_of(original), self._common
+        if parts and common and common.is_in(parts):
+            return (common.extra and self._pack_rest(original, common)) or self.prepare(original)
+        item = self.prepare(original)
+        if parts and type(item) is Item and item.wire and len(item.wire[0]) >= reuse.LARGE_PICKLE:
+            pairs = enumerate(zip(parts, self._last_parts, strict=False))
+            repeated = {
+                place: part
+                for place, (part, earlier) in pairs
+                if part is earlier and (type(part) not in ATOMS or sys.getsizeof(part) > 256)
+            }
+            self._last_parts = parts
+            if repeated:
+                self._common = _Common(repeated, self._send_ahead(repeated, item))
+        return item
+
+    def _send_ahead(self, repeated: dict[int, Any], example: Item) -> Extra | None:
+        assert self._encoder
+        classes = tuple(example.extra.captured.definitions.values()) if example.extra else ()
+        try:
+            extra = self._cache.extra_holding((repeated, classes))
+        except SerializationError:
+            return None
+        root = extra.captured.root
+        # Sending has shared their tensors. Where it can't, writes to them must be watched for.
+        copies_tensors = self._encoder.travel is not Travel.SENT and b"torch" in root.packed[0]
+        return None if copies_tensors or len(root.packed[0]) < reuse.LARGE_PICKLE else extra
+
+    def _pack_rest(self, original: Any, common: _Common) -> Item | None:
+        """None if the rest is tied to the common part, or needs a definition that it lacks."""
+        assert common.extra
+        captured = common.extra.captured
+        shape, rest = reuse.split(original, list(common.parts))
+        if not are_atoms(rest):
+            try:
+                own = Encoder(Travel.RETURNED).visit(rest)
+            except Exception:
+                return None
+            if any(map(captured.root.mutable_parts().__contains__, map(id, own))):
+                return None
+        item = self.pack((shape, rest))
+        if item.error or (
+            item.extra and item.extra.captured.definitions.keys() - captured.definitions.keys()
+        ):
+            return None
+        wire = [*item.wire[:2], common.extra.id]
+        return item._replace(original=original, wire=wire, extra=common.extra)
 
 
 def ship(items: Sequence[Any]) -> Shipment:

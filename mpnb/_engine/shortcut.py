@@ -9,8 +9,8 @@ import time
 from typing import Any
 
 from mpnb._engine.applies import ApplyCalls
+from mpnb._engine.jobs import State
 from mpnb._engine.link import LocalLink
-from mpnb._engine.scheduler import State
 from mpnb._engine.worker import Worker
 from mpnb._os.channel import Delivery
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 from mpnb._engine import items, outbox
 from mpnb._engine.calls import Call
 from mpnb._engine.code import Code
+from mpnb._engine.jobs import Batch, Seat, State
 from mpnb._engine.link import Link
 from mpnb._engine.monitor import Monitor
-from mpnb._engine.scheduler import Batch, Seat, State
 from mpnb._os import record
 from mpnb._os.channel import Message
 from mpnb._os.handles import Handle
@@ -65,7 +65,7 @@ class Worker:
             link.send(("profile", *self.shape))
         if self.stale_globals:
             self.rest()
-        if self.code is not call.code:
+        if self.code is not call.code or (call.code.fresh_root and call.id != self._last_job):
             self.code = code = call.code
             self._send_environment(code.environment)
             link.send(("code", code.captured.payload, code.fresh_root), code.captured.handles)

@@ -16,7 +16,7 @@ _all_atoms = ATOMS.issuperset
 _joined = itertools.chain.from_iterable
 
 
-def are_atoms(values: tuple[Any, ...]) -> bool:
+def are_atoms(values: Sequence[Any]) -> bool:
     return _all_atoms(map(type, values))
 
 

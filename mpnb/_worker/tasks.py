@@ -7,7 +7,7 @@ from typing import Any
 
 from mpnb._os import record
 from mpnb._os.handles import Handle
-from mpnb._wire import diagnose, failures, parcels, restore
+from mpnb._wire import diagnose, failures, parcels, restore, reuse
 from mpnb._wire.encoder import Encoder, Packed, Travel, unpack
 from mpnb._wire.private.processes import wait_for_threads
 from mpnb._worker import bootstrap, output, profile
@@ -33,6 +33,8 @@ class Loop:
         self.fresh_root = False
         self.restored: restore.Restored | None = None
         self.extra: tuple[int, restore.Restored | None] = 0, None
+        self.function: reuse.Reused | None = None
+        self.common: reuse.Reused | None = None  # The part of its items that `extra` holds.
         self.initializer: restore.Restored | None = None
         self.last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
 
@@ -52,18 +54,23 @@ class Loop:
                 self.last_handles = handles
                 self._run_batch(Order(*body))
             elif kind == "code":
+                self._drop_code()
                 self.code, self.fresh_root = (body[0], handles), body[1]
-                self.restored, self.extra = None, (0, None)
             elif kind == "environment":
                 self.environment = body[0], handles
             elif kind == "profile":
                 assert profile.current
                 profile.adopt(profile.current._replace(count=body[0], threads=body[1]))
             elif kind == "rest":
-                self.code, self.restored, self.extra, self.last_handles = None, None, (0, None), ()
+                self._drop_code()
+                self.last_handles = ()
                 restore.forget_globals(body[0])
             elif kind == "stop" or not self._initialize(*body):
                 return
+
+    def _drop_code(self) -> None:
+        self.code = self.restored = self.function = self.common = None
+        self.extra = 0, None
 
     def _initialize(self, payload: bytes | None, seed: int | None) -> bool:
         try:
@@ -128,13 +135,16 @@ class Loop:
         if not (order.any_packed or order.seed or self.fresh_root):
             return restored.root, star
 
+        self.function = self.function or reuse.Reused(restored.fresh_root)
+        fresh = restored.fresh_root if order.style == "apply" else self.function.take
+
         def call(item: Any) -> Any:
             keywords = {}
             if type(item) is list:
                 item = self._load(item, order)
                 if order.style == "apply":
                     item, keywords = item
-            function = restored.fresh_root() if self.fresh_root else restored.root
+            function = fresh() if self.fresh_root else restored.root
             if order.seed:
                 seed, job = order.seed
                 index = self.link.record[record.POSITION]
@@ -151,8 +161,11 @@ class Loop:
             data, table, extra = item
             if extra and extra != self.extra[0]:
                 assert order.extras
-                self.extra = extra, restore.Restored(order.extras[extra])
-            return self.unpack_item((data, table))
+                restored = restore.Restored(order.extras[extra])
+                self.extra = extra, restored
+                self.common = reuse.Reused(restored.fresh_root) if restored.root else None
+            value = self.unpack_item((data, table))
+            return reuse.join(value, self.common.take()[0]) if extra and self.common else value
         except BaseException as error:
             raise diagnose.unloadable("the task's argument", error)  # noqa: B904
 

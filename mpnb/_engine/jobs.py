@@ -1,0 +1,77 @@
+"""What the scheduler reasons about: jobs, seats and batches."""
+
+import enum
+import itertools
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+_job_ids = itertools.count(1)
+
+
+class Job:
+    """Items numbered from 0. More may be fed at any time."""
+
+    def __init__(
+        self, chunksize: int | None = None, timeout: float | None = None, retries: int = 0
+    ) -> None:
+        self.id = next(_job_ids)
+        self.chunksize = chunksize
+        self.timeout = timeout
+        self.retries = retries
+        self.fed = 0
+        self.pending: deque[range] = deque()
+        self.outstanding = 0  # Fed, and not yet ended.
+        self.batches: list[Batch] = []
+        self.attempts: dict[int, int] = {}
+        self.bounces: dict[int, int] = {}  # Deaths of a worker that had been sent the item.
+        self.item_seconds: float | None = None
+        self.stopped = False
+        self.pinned = False  # Item i is for worker i.
+
+    def __lt__(self, other: "Job") -> bool:
+        return self.id < other.id
+
+
+class State(enum.Enum):
+    EMPTY = enum.auto()
+    STARTING = enum.auto()
+    IDLE = enum.auto()
+    BUSY = enum.auto()
+    ENDING = enum.auto()
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """A place in the pool. Workers come and go in it."""
+
+    index: int
+    state: State = State.EMPTY
+    batch: "Batch | None" = None
+    tasks: int = 0
+    false_starts: int = 0
+    pinned: deque[Job] = field(default_factory=deque)
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    """Items `first:stop` of a job. Those before `next` have been delivered."""
+
+    id: int
+    job: Job
+    seat: Seat
+    first: int
+    next: int
+    stop: int
+    sent: float
+    hurry_at: float = math.inf
+    deadline: float = math.inf
+    kill_at: float = math.inf
+    timed_out: int | None = None
+    cancelled: frozenset[int] = frozenset()
+
+
+class Loss(enum.Enum):
+    DIED = "its worker died while running it"
+    UNDELIVERED = "it had finished, but its worker died before delivering it"
+    TIMED_OUT = "it ran past its deadline"

@@ -460,7 +460,7 @@ class Pool:
         results: IMapIterator[T] = IMapIterator(call, self)
         try:
             self._submit(call)
-            call.feeder.start()
+            self._engine.driver.call(call.start_feeder)
         except BaseException:
             self._engine.interrupt(call)
             raise

@@ -32,6 +32,10 @@ def is_gone(pid):
         return True
 
 
+def without_colours(text):
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
 def user_environment(**more):
     """Without the variables that would hide lost output."""
     hidden = ("PYTHONUNBUFFERED", "PYTEST_CURRENT_TEST")
@@ -90,7 +94,7 @@ class Cell:
     @property
     def traceback(self):
         lines = [line for each in self.contents("error") for line in each["traceback"]]
-        return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(lines))
+        return without_colours("\n".join(lines))
 
 
 class Kernel:

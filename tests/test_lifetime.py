@@ -246,9 +246,7 @@ def test_interrupts_at_random_moments_wedge_nothing(tmp_path):
 
         armed = False
         def interrupt(*_):
-            global armed
-            if armed:
-                armed = False
+            if armed:  # Again each half second, since Python drops one that lands in a finalizer.
                 raise KeyboardInterrupt
 
         signal.signal(signal.SIGALRM, interrupt)
@@ -267,7 +265,9 @@ def test_interrupts_at_random_moments_wedge_nothing(tmp_path):
                     signal.setitimer(signal.ITIMER_REAL, 10 ** random.uniform(-5, -2), 0.5)
                     call()
                 except KeyboardInterrupt:
-                    pass
+                    armed = False
+                if call is calls[2]:  # One that lands outside `next` leaves running items alone.
+                    pool.cancel()
                 assert pool.broadcast(abs, -1) == [1, 1]
         print("fine")
         """,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, without_colours
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_a_body_that_is_no_valid_cell_is_a_syntax_error(shell):
 )
 def test_help(shell, magic, usage):
     inspect = f"get_ipython().object_inspect_text({magic!r})"
-    assert usage in shell.run(f"print({inspect})").stdout
+    assert usage in without_colours(shell.run(f"print({inspect})").stdout)
 
 
 def test_status_memory_and_timeline(shell):

@@ -114,6 +114,9 @@ class Call(Job):
 
     # What all share.
 
+    def crashed(self, error: BaseException) -> None:
+        self.engine.crashed(error)
+
     def shipment(self, batch: Batch) -> Shipment:
         chosen = self.items(batch.first, batch.stop)
         return items.ship(chosen) if Item in set(map(type, chosen)) else Shipment(chosen)

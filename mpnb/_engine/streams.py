@@ -6,7 +6,7 @@ import multiprocessing
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from mpnb._engine import items
 from mpnb._engine.backlog import GONE, Backlog
@@ -55,7 +55,10 @@ class StreamCall(Call):
         self.over = False
         self.unbounded = False  # `join` is waiting, so the reader can't be waited for.
         self.discard = False
-        self.feeder = threading.Thread(target=self._feed, name="mpnb-imap", daemon=True)
+
+    def start_feeder(self) -> None:
+        """In the driver's thread: an interrupt inside `Thread.start` would strand the thread."""
+        threading.Thread(target=self._feed, name="mpnb-imap", daemon=True).start()
 
     # The feeder's thread, since the source may block.
 
@@ -162,12 +165,17 @@ class StreamCall(Call):
 class IMapIterator(Iterator[T], Generic[T]):
     """The results of `imap` or `imap_unordered`. A failed item raises in its turn."""
 
+    _was_read = False
+
     def __init__(self, call: StreamCall, pool: object) -> None:
         self._call = call
         self._pool = pool
         self._run: deque[Any] = deque()
         self._lock = threading.Lock()
-        self._was_read = False
+
+    def __iter__(self) -> Self:
+        self._was_read = True
+        return self
 
     def __next__(self) -> T:
         __tracebackhide__ = True
@@ -218,8 +226,8 @@ class IMapIterator(Iterator[T], Generic[T]):
         raise failed.error
 
     def __del__(self) -> None:
-        call = self._call
-        if call.over:
+        call = getattr(self, "_call", None)
+        if call is None or call.over:
             return
         if self._was_read:  # As after `break`: the rest is not wanted.
             call.engine.driver.call(call.engine.cancel_call, call, False)

@@ -189,3 +189,16 @@ def test_batches_follow_the_measured_time():
     assert sizes == [1, 1, 20, pytest.approx(2000, abs=1)]
     job.item_seconds = 1e-3
     assert scheduler.batch_size(job, 12) == 3
+
+
+def test_a_batch_that_is_cut_before_it_begins_is_not_sent_again_as_it_was():
+    world, job = World(0, size=1), Job()
+    scheduler, [seat] = world.scheduler, world.scheduler.seats
+    job.item_seconds = 1e-6
+    scheduler.feed(job, 1000)
+    scheduler.dispatch(0)
+    scheduler.worker_ready(seat)
+    scheduler.dispatch(0)
+    world.running.clear()
+    scheduler.delivered(seat.batch, 0, [], 0, True, 1)
+    assert scheduler.batch_size(job, 1000) == 1

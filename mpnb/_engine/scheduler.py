@@ -100,8 +100,8 @@ class Scheduler:
             self._start_clock(batch, now)
         if final and batch.seat.state is State.BUSY:
             done = batch.stop - batch.first
-            if done:
-                job.item_seconds = (now - batch.sent) / done
+            # If it was cut before it had arrived, another of that size would be too, for ever.
+            job.item_seconds = (now - batch.sent) / done if done else None
             self._release(batch).tasks += done if job.chunksize is None else 1
             batch.seat.state = State.IDLE
         return retried

@@ -2,11 +2,13 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+# As in a container, where Jupyter would otherwise refuse to start.
+AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: lab test lint bench soak
 
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks/01_quickstart.ipynb $(LAB_ARGS)
+	$(BIN)/jupyter lab notebooks/01_quickstart.ipynb $(AS_ROOT) $(LAB_ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(TEST_ARGS)

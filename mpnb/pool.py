@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from mpnb import _checks, widgets
@@ -15,7 +15,7 @@ from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.streams import IMapIterator, StreamCall
 from mpnb._engine.transport import transport_for
 from mpnb._engine.waiting import can_wait
-from mpnb._wire.plain import are_atoms
+from mpnb._wire.plain import are_atoms, as_sequence
 from mpnb.status import Status
 
 if TYPE_CHECKING:
@@ -415,7 +415,7 @@ class Pool:
         __tracebackhide__ = True
         self._check_running()
         try:
-            values: Sequence[Any] = iterable if type(iterable) is range else list(iterable)
+            values = as_sequence(iterable)
             return MapCall(self._engine, self._code(function), kind, options, values, callbacks)
         except BaseException:
             self._engine.salvage = dict  # This is now the latest map that failed.

@@ -68,6 +68,7 @@ class Tally:
 
 class Call(Job):
     stop_on_error = False
+    reuse_span = 1
 
     def __init__(
         self, engine: "Engine", code: Code, kind: str, options: Options, background: bool
@@ -83,6 +84,8 @@ class Call(Job):
         self.route = Route()
         self.callbacks = engine.callbacks
         self.packer = Packer(engine.code_cache, code, recheck=self.style == "apply")
+        if options.chunksize and engine.seed is None:
+            self.reuse_span = options.chunksize
         self.tally = Tally(self.id, name_of(code.function), kind, background, self.route.cell)
 
     # What each kind of call decides.
@@ -119,15 +122,14 @@ class Call(Job):
 
     def shipment(self, batch: Batch) -> Shipment:
         chosen = self.items(batch.first, batch.stop)
-        return items.ship(chosen) if Item in set(map(type, chosen)) else Shipment(chosen)
+        return self.packer.ship(chosen) if Item in set(map(type, chosen)) else Shipment(chosen)
 
     def packing_error(self, index: int) -> BaseException | None:
-        item = self.items(index, index + 1)[0]
+        item = next(iter(self.items(index, index + 1)), None)
         return item.error if type(item) is Item else None
 
     def item_repr(self, index: int) -> str:
-        found = self.items(index, index + 1)
-        item = found[0] if found else None
+        item = next(iter(self.items(index, index + 1)), None)
         return diagnose.short_repr(item.original if type(item) is Item else item)
 
     def describe(self, index: int) -> str:
@@ -148,36 +150,41 @@ class MapCall(Call):
     ) -> None:
         super().__init__(engine, code, kind, options, background=callbacks is not None)
         self.stop_on_error = not options.return_exceptions
-        self._holds_packed = False
+        self._total = self._remaining = self.tally.total = len(values)
         self._ahead = 0  # The items before this have been packed.
-        # The caller may change an item as soon as a background call returns.
-        if self.tally.background:
-            values = all_plain(values) or self.packer.pack_front(values, math.inf)
+        self._holds_packed = False  # Until then `_items` may be the caller's own list.
+        if self.tally.background:  # The caller may change an item as soon as the call returns.
+            copy = all_plain(values[:])
+            self._holds_packed = copy is None
+            values = self.packer.pack_front(values, math.inf) if copy is None else copy
+        if not options.chunksize and engine.seed is None:
+            self.reuse_span = math.ceil(self._total / (4 * engine.scheduler.size))
         self._items: Any = values
-        self.tally.total = len(values)
-        self._results = [MISSING] * len(values)
+        self._results: list[Any] = []
         self._errors: set[int] = set()
-        self._remaining = len(values)
         self.result: AsyncResult[list[Any]] | None = AsyncResult(self, *callbacks or (None, None))
         self.result._partial = self.finished_items
 
     def available(self) -> int:
-        return len(self._results)
+        return self._total
 
     def items(self, first: int, stop: int) -> Sequence[Any]:
         return self._items[first:stop]  # type: ignore[no-any-return]
 
     def shipment(self, batch: Batch) -> Shipment:
+        if len(self._items) < self._total:
+            self._items = [*self._items, *[items.TAKEN_AWAY] * (self._total - len(self._items))]
         chosen = self._items[batch.first : batch.stop]
-        if values := all_plain(chosen):
+        if (values := all_plain(chosen)) is not None:
             return Shipment(values)
-        self._holds_packed = True
+        if not self._holds_packed:
+            self._holds_packed, self._items = True, list(self._items)
         packed = self.packer.pack_front(chosen, math.inf if self.chunksize else _PACK_SECONDS)
         self._items[batch.first : batch.first + len(packed)] = packed
         stop = batch.first + len(packed)
         self._ahead = max(self._ahead, stop)
         self.engine.driver.call(self._pack_ahead, stop + min(len(packed), _MAX_AHEAD))
-        return items.ship(packed)
+        return self.packer.ship(packed)
 
     def _pack_ahead(self, stop: int) -> None:
         """Pack the next batch while the workers are busy, a little between other events."""
@@ -190,6 +197,7 @@ class MapCall(Call):
 
     def accept(self, first: int, values: list[Any], nbytes: int) -> None:
         stop = first + len(values)
+        self._results += [MISSING] * (first - len(self._results))
         self._results[first:stop] = values
         if self._holds_packed:
             self._items[first:stop] = [None] * len(values)  # Frees their shared memory for reuse.
@@ -210,7 +218,7 @@ class MapCall(Call):
             self._settle(False, error)
 
     def release(self) -> None:
-        if not self._results:
+        if not self._total:
             self._settle(True, [])
         self._items = ()
         del self.code, self.packer

@@ -9,28 +9,35 @@ from mpnb._engine.code import Code, CodeCache, Extra
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, reuse
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
-from mpnb._wire.plain import NOT_PLAIN, are_atoms, plain
+from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary
+from mpnb._wire.plain import NOT_PLAIN, Boxed, are_atoms, plain
+from mpnb._wire.regions import Table
 from mpnb.errors import SerializationError
 
 _MAX_EXTRAS = 64
-_FAILED: list[Any] = []
+_FAILED = Boxed(b"")
+_new = tuple.__new__  # A third of the cost of calling a NamedTuple.
 
 
 class Item(NamedTuple):
     """An item that needed pickling, with all that must live until its result is back."""
 
     original: Any
-    wire: list[Any]
+    wire: Boxed | bytearray
     handles: Sequence[Handle] = ()
     extra: Extra | None = None
     error: BaseException | None = None  # It goes to a worker all the same, to fail in its turn.
     kept: object = None
 
 
+TAKEN_AWAY = Item(None, _FAILED, error=RuntimeError("the list of items shrank during the map"))
+
+
 class Shipment(NamedTuple):
     wires: Sequence[Any]
     any_packed: bool = False
     extras: dict[int, bytes] | None = None
+    words: Sequence[Any] = ()
     handles: Sequence[Handle] = ()
 
 
@@ -56,6 +63,9 @@ class Packer:
         self._common: _Common | None = None
         self._last_parts: list[Any] = []  # Of the last large item.
         self._previous: object = None  # The next item often holds the same large array.
+        self._packed_count = 0
+        self._glossary: Glossary | None = None
+        self._words: tuple[list[Any], Item | None] = [], None  # And the item that they come from.
 
     def prepare(self, original: Any) -> Any:
         """An item as it is now: a plain value, or an `Item`."""
@@ -65,20 +75,50 @@ class Packer:
     def pack(self, original: Any, subject: str = "the item is a value") -> Item:
         encoder = self._encoder = self._encoder or self._cache.transport.item_encoder()
         try:
-            packed = encoder.pack(original)
-            extra = self._extra(encoder.definitions) if encoder.definitions else None
-            handles = list(encoder.handles.values())
-            self._previous = snapshots = encoder.snapshots[:]
-            return Item(original, [*packed, extra and extra.id], handles, extra, None, snapshots)
-        except KeyboardInterrupt:
-            raise
+            data, table = encoder.pack(original, self._glossary)
+            if self._glossary and not (table or encoder.definitions):
+                handles = [*encoder.handles.values()] if encoder.handles else ()
+                if handles:
+                    encoder.forget()
+                return _new(Item, (original, data, handles, None, None, None))
+            item = self._boxed(original, data, table)
         except BaseException as error:
+            encoder.forget()
+            if isinstance(error, KeyboardInterrupt):
+                raise
             problem = diagnose.unsendable(subject, original, error, diagnose.IN_THE_TASK)
             return Item(original, _FAILED, error=problem)
-        finally:
+        self._packed_count += 1
+        if self._packed_count == LEARN_AFTER and len(data) < MAX_SAMPLE_BYTES:
+            self._learn(item)
+        return item
+
+    def _boxed(self, original: Any, data: bytes, table: Table | None) -> Item:
+        encoder = self._encoder
+        assert encoder
+        extra = self._extra(encoder.definitions) if encoder.definitions else None
+        handles = list(encoder.handles.values())
+        self._previous = snapshots = encoder.snapshots[:]
+        encoder.forget()
+        wire = Boxed(data, table, extra.id if extra else None)
+        return Item(original, wire, handles, extra, None, snapshots)
+
+    def _learn(self, sample: Item) -> None:
+        if self._recheck or self._common:
+            return
+        encoder = self._cache.transport.item_encoder()
+        glossary, wires = Glossary(encoder, sample.original), []
+        for word in glossary.words:
             encoder.forget()
+            wire = word if type(word) is str else encoder.pack(word)[0]
+            extra = sample.extra.id if sample.extra and encoder.definitions else None
+            wires.append(wire if wire is word else Boxed(wire, None, extra))
+        self._words = wires, Item(None, _FAILED, extra=sample.extra)
+        self._glossary = glossary
 
     def _extra(self, needed: dict[int, Any]) -> Extra | None:
+        if (sample := self._words[1]) and sample.extra:  # The pickle may use these without a trace.
+            needed = sample.extra.captured.definitions | needed
         tokens = frozenset(needed.keys() - self._code.captured.definitions.keys())
         if not tokens:
             return None
@@ -93,19 +133,22 @@ class Packer:
         """Pack the first item, and as many more as the time allows."""
         packed = []
         deadline = time.monotonic() + seconds
+        pack = self.pack if self._glossary else self._prepare_one_of_many
         for item in items:
-            packed.append(item if type(item) is Item else self._prepare_one_of_many(item))
+            packed.append(item if type(item) is Item else pack(item))
             if time.monotonic() > deadline:
                 break
         return packed
 
     def _prepare_one_of_many(self, original: Any) -> Any:
         """Like `prepare`, for items that can't change meanwhile: a large common part goes once."""
+        if self._glossary:
+            return self.prepare(original)
         parts, common = reuse.parts_of(original), self._common
         if parts and common and common.is_in(parts):
             return (common.extra and self._pack_rest(original, common)) or self.prepare(original)
         item = self.prepare(original)
-        if parts and type(item) is Item and item.wire and len(item.wire[0]) >= reuse.LARGE_PICKLE:
+        if parts and type(item) is Item and len(item.wire[0]) >= reuse.LARGE_PICKLE:
             pairs = enumerate(zip(parts, self._last_parts, strict=False))
             repeated = {
                 place: part
@@ -146,37 +189,32 @@ class Packer:
             item.extra and item.extra.captured.definitions.keys() - captured.definitions.keys()
         ):
             return None
-        wire = [*item.wire[:2], common.extra.id]
+        assert isinstance(item.wire, Boxed)
+        wire = item.wire._replace(extra=common.extra.id)
         return item._replace(original=original, wire=wire, extra=common.extra)
 
-
-def ship(items: Sequence[Any]) -> Shipment:
-    """The wire form of items that are each plain or packed."""
-    wires = []
-    handles: dict[Handle, None] = {}
-    extras: dict[int, bytes] = {}
-    for item in items:
-        if type(item) is not Item:
-            wires.append(item)
-            continue
-        wires.append(item.wire)
-        if item.handles:
-            handles.update(dict.fromkeys(item.handles))
-        if item.extra and item.extra.id not in extras:
-            extras[item.extra.id] = item.extra.captured.payload
-            handles.update(dict.fromkeys(item.extra.captured.handles))
-    return Shipment(wires, True, extras, list(handles))
+    def ship(self, items: Sequence[Any]) -> Shipment:
+        """The wire form of items that are each plain or packed. For the driver's thread."""
+        words, sample = self._words
+        wires = [item.wire if type(item) is Item else item for item in items]
+        handles: dict[Handle, None] = {}
+        extras: dict[int, bytes] = {}
+        for item in [i for i in (*items, sample) if type(i) is Item and (i.handles or i.extra)]:
+            for handle in item.handles:
+                handles[handle] = None
+            if item.extra and item.extra.id not in extras:
+                extras[item.extra.id] = item.extra.captured.payload
+                handles.update(dict.fromkeys(item.extra.captured.handles))
+        return Shipment(wires, True, extras, words, list(handles))
 
 
 def weight(value: Any) -> int:
-    """Roughly the bytes of a plain value, an `Item` or a packed result."""
+    """Roughly the bytes of an `Item`, or of a value in any of its forms on the wire."""
     if type(value) is Item:
         value = value.wire
-    if type(value) in (tuple, dict):
+    if type(value) in (tuple, list, dict):
         return sum(map(sys.getsizeof, value.values() if type(value) is dict else value))
-    if type(value) is not list:
+    if type(value) is not Boxed:
         return sys.getsizeof(value)
-    if not value:
-        return 0
-    sources = [source for _, source in value[1][0]] if value[1] else []
-    return len(value[0]) + sum(len(each) if type(each) is bytes else each[2] for each in sources)
+    sources = [source for _, source in value.table[0]] if value.table else []
+    return len(value.data) + sum(len(each) if type(each) is bytes else each[2] for each in sources)

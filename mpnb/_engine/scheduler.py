@@ -13,7 +13,7 @@ from typing import Protocol
 from mpnb._engine.jobs import Batch, Job, Loss, Seat, State
 
 GRACE_SECONDS = 0.05  # For a cancelled batch to deliver its finished items.
-MAX_BATCH = 1 << 17
+MAX_BATCH = 1 << 14  # More would not fit a socket, and workers would wait while it was pickled.
 MAX_FALSE_STARTS = 3
 
 
@@ -241,14 +241,17 @@ class Scheduler:
                 self.alarm = min(self.alarm, batch.hurry_at, batch.deadline, batch.kill_at)
 
     def batch_size(self, job: Job, waiting: int) -> int:
-        if job.chunksize:
-            return job.chunksize
+        chunk = job.chunksize or 1
         if job.item_seconds is None or job.timeout is not None:
-            return 1
+            return chunk
+        # Chunks that are quicker than a round trip go several at a time, to be run one by one.
+        if job.chunksize and (self.max_tasks or chunk * job.item_seconds > self.pace.split_seconds):
+            return chunk
         seconds = max(job.item_seconds, 1e-9)
         # Batches shrink towards the end, so that the workers finish together.
         share = max(waiting / (2 * self.size), self.pace.split_seconds / seconds)
-        return max(1, int(min(self.pace.batch_seconds / seconds, share, MAX_BATCH)))
+        size = min(self.pace.batch_seconds / seconds, share, MAX_BATCH)
+        return chunk * max(1, int(size / chunk))
 
     def _send_next(self, seat: Seat, now: float) -> None:
         job = self.ready[0]

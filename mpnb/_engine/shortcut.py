@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from mpnb._engine.applies import ApplyCalls
+from mpnb._engine.items import Shipment
 from mpnb._engine.jobs import State
 from mpnb._engine.link import LocalLink
 from mpnb._engine.worker import Worker
@@ -42,7 +43,7 @@ def apply(group: ApplyCalls, args: tuple[Any, ...], pool: object) -> Any:
         # If this is cut short, nobody knows what the worker has been told.
         driver.left_undone = lambda: scheduler.kill(worker.seat)
         try:
-            order = worker.order(group, batch_id, group.fed, [args], False, None)
+            order = worker.order(group, batch_id, group.fed, Shipment([args]))
             heard = link.exchange(order, _QUICK_SECONDS)
             value = _plain_result(heard)
             if value is NOT_TAKEN:
@@ -59,8 +60,8 @@ def apply(group: ApplyCalls, args: tuple[Any, ...], pool: object) -> Any:
 
 def _plain_result(heard: list[Delivery]) -> Any:
     if len(heard) == 1 and heard[0][0][0] == "results":
-        _, _, _, final, values, *_ = heard[0][0]
-        if final and len(values) == 1 and type(values[0]) is not list:  # A list is a packed one.
+        _, _, _, final, values, any_packed, failed, *_ = heard[0][0]
+        if final and len(values) == 1 and not (any_packed or failed):
             return values[0]
     return NOT_TAKEN
 

@@ -12,7 +12,7 @@ from mpnb._worker.profile import Profile
 
 class Transport:
     batch_seconds = 0.02  # Long enough to hide a round trip, short enough to lose little.
-    split_seconds = 0.0005  # Sharing less work than this among workers costs more than it saves.
+    split_seconds = 0.001  # Sharing less work than this among workers costs more than it saves.
 
     # In the caller's thread.
 

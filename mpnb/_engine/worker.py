@@ -1,5 +1,6 @@
 """The parent's view of one pool worker: what it has been sent, and what it sends back."""
 
+import pickle
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,10 @@ from mpnb._os import record
 from mpnb._os.channel import Message
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, failures, parcels
-from mpnb._wire.encoder import unpack
 from mpnb._wire.environment import Environment
+from mpnb._wire.glossary import Words
+from mpnb._wire.plain import Boxed
+from mpnb._wire.regions import arrivals
 from mpnb.status import WorkerState, WorkerStatus
 
 if TYPE_CHECKING:
@@ -73,29 +76,29 @@ class Worker:
             self._last_job = call.id
             self.monitor.route = call.route
             self.monitor.clear_curves()
-        wires, any_packed, extras, handles = shipment
-        link.send(self.order(call, batch.id, batch.first, wires, any_packed, extras), handles)
+        link.send(self.order(call, batch.id, batch.first, shipment), shipment.handles)
         self.progressed = batch.sent
         self._needs_rest = True
         return batch.first + len(shipment.wires)
 
-    def order(
-        self, call: Call, batch_id: int, first: int, wires: Any, any_packed: bool, extras: Any
-    ) -> Message:
+    def order(self, call: Call, batch_id: int, first: int, shipment: items.Shipment) -> Message:
         """The message that the worker reads as an `Order`."""
         seconds, seed = call.item_seconds, self.engine.seed
         return (
             "batch",
             batch_id,
             first,
-            wires,
-            any_packed,
+            shipment.wires,
+            shipment.any_packed,
+            shipment.extras,
+            shipment.words,
             call.style,
             seconds is not None and seconds < _TINY_SECONDS,
             call.timeout is not None,
             call.stop_on_error and not call.retries,
             None if seed is None else (seed, call.number),
-            extras,
+            call.chunksize,
+            call.reuse_span,
         )
 
     def is_prepared_for(self, call: Call) -> bool:
@@ -177,6 +180,7 @@ class Worker:
         any_packed: bool,
         failed: dict[int, failures.Failure],
         definitions: list[bytes],
+        words: list[Any],
     ) -> None:
         engine, batch = self.engine, self.seat.batch
         if batch is None:  # It is being killed, and its work has been written off.
@@ -193,7 +197,8 @@ class Worker:
             engine.record_span(batch, first, len(values), "failed" if failed else "done", now)
             nbytes = items.weight(values[0]) * len(values) if call.is_open() else 0
             if any_packed or failed:
-                self._unpack(call, first, values, failed, definitions, retried, nbytes)
+                errors = self._unpack(call, first, values, failed, definitions, words)
+                self._accept_and_reject(call, first, values, errors, retried, nbytes)
             else:
                 self._accept(call, first, values, nbytes)
         engine.settle(call)
@@ -212,9 +217,9 @@ class Worker:
         values: list[Any],
         failed: dict[int, failures.Failure],
         definitions: list[bytes],
-        retried: list[int],
-        nbytes: int,
-    ) -> None:
+        words: list[Any],
+    ) -> dict[int, BaseException]:
+        """Unpack the values in place. Returns the errors, in order."""
         held = []
         for payload in definitions:
             try:
@@ -222,14 +227,28 @@ class Worker:
             except BaseException as error:
                 self.last_error = diagnose.summarize(error)  # The items that need it will fail.
         errors: dict[int, BaseException] = {}
-        for index, value in enumerate(values, first):
-            if index in failed:
-                errors[index] = call.packing_error(index) or failures.unpack_failure(failed[index])
-            elif type(value) is list:
-                try:
-                    values[index - first] = unpack(value)  # type: ignore[arg-type]
-                except BaseException as error:
-                    errors[index] = diagnose.unloadable("the task's result", error)
+        unpack = Words(words, pickle.loads).unpack
+        for place, wire in enumerate(values):
+            try:
+                if type(wire) is bytearray:
+                    values[place] = unpack(wire)
+                elif type(wire) is Boxed:
+                    values[place] = unpack(wire.data, arrivals(wire.table) if wire.table else ())
+            except BaseException as error:
+                errors[first + place] = diagnose.unloadable("the task's result", error)
+        for index, failure in failed.items():
+            errors[index] = call.packing_error(index) or failures.unpack_failure(failure)
+        return dict(sorted(errors.items()))
+
+    def _accept_and_reject(
+        self,
+        call: Call,
+        first: int,
+        values: list[Any],
+        errors: dict[int, BaseException],
+        retried: list[int],
+        nbytes: int,
+    ) -> None:
         # Successes first, so that they can be salvaged as soon as an error is raised.
         start = first
         for index in [*errors, first + len(values)]:

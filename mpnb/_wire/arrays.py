@@ -14,6 +14,8 @@ from mpnb._wire.regions import Arrival, Region
 
 Array = np.ndarray[Any, Any]
 
+_INLINE_BELOW = 1 << 11  # Bytes. Up to here, a region costs more than a second copy.
+
 
 def address_of(array: Array) -> int:
     return int(array.__array_interface__["data"][0])
@@ -21,10 +23,19 @@ def address_of(array: Array) -> int:
 
 def shared_block(array: Array) -> Block | None:
     """The bytes that an array reaches, if they are in shared memory."""
-    if array.base is None or not array.size:
+    owner: Any = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    if owner.flags.owndata or not array.size:
         return None
     low, high = byte_bounds(array)
     return Block.containing(low, high - low)
+
+
+def has_small_items(array: Any) -> bool:
+    """Whether iterating over a copy of a slice gives what sending each item would."""
+    small = array.ndim and array.size and array.nbytes // len(array) < _INLINE_BELOW
+    return bool(small) and array.dtype.kind in "biufc" and not shared_block(array)
 
 
 def _reduce_array(encoder: Encoder, array: Array) -> Any:
@@ -33,17 +44,24 @@ def _reduce_array(encoder: Encoder, array: Array) -> Any:
         return reduced
     if type(array) not in (np.ndarray, np.memmap) or dtype.hasobject or not dtype.itemsize:
         return NotImplemented
-    kind = dtype.str if dtype.isbuiltin == 1 else dtype
-    if not encoder.by_value and (block := shared_block(array)):
+    kind = dtype.char if dtype.isbuiltin == 1 and dtype.kind in "biufc" else dtype
+    if array.base is not None and not encoder.by_value and (block := shared_block(array)):
         encoder.carry(block.handle)
         start = address_of(array) - block.address()
         return _shared, (block.name, start, array.shape, kind, array.strides)
     flags, origin = array.flags, 0
+    if array.nbytes < _INLINE_BELOW and flags.c_contiguous:
+        return _small, (array.tobytes(), array.shape, kind)
     if not (flags.c_contiguous or flags.f_contiguous):
         origin = address_of(array)
         array = array.copy(order="K")
     region = Region(array, address_of(array), 0, array.nbytes, origin=origin)
     return _value, (encoder.place(region), array.shape, kind, array.strides)
+
+
+@rebuilder
+def _small(data: bytes, shape: Any, dtype: Any) -> Array:
+    return np.ndarray(shape, dtype, data).copy()
 
 
 @rebuilder
@@ -81,5 +99,14 @@ def _mapped(file: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Arra
     return array  # type: ignore[no-any-return]
 
 
+def _reduce_number(encoder: Encoder, number: Any) -> Any:
+    """NumPy's own pickle holds a whole dtype."""
+    kind = type(number)
+    return (kind, (number.item(),)) if kind in _NUMBERS else NotImplemented
+
+
+_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQfdFD")
+
+register(np.generic, _reduce_number)
 register(np.ndarray, _reduce_array)
 register(np.random.RandomState, lambda _, state: reduce_generator(state, "numpy.random:rand"))

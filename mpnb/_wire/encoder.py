@@ -2,17 +2,21 @@
 
 import enum
 import functools
+import io
 import operator
 import pickle
 import types
 import weakref
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
 from mpnb._os.handles import Handle
 from mpnb._wire import classes, definitions, oddities, regions
+
+if TYPE_CHECKING:
+    from mpnb._wire.glossary import Glossary
 
 # Immutable values that any pickler handles. They travel in batches, with no work for each.
 ATOMS = frozenset({int, float, str, bytes, bool, type(None), complex})
@@ -52,13 +56,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.handles: dict[int, Handle] = {}
         self.snapshots: list[regions.Snapshot] = []
         self.definitions: dict[int, Any] = {}  # Functions and classes, sent by token alone.
-        self.storages: list[Any] = []  # Of the last object packed.
+        self.storages: list[Any] = []  # Of the object that is being packed.
 
-    def pack(self, obj: object) -> Packed:
-        self.storages.clear()
+    def pack(self, obj: object, glossary: "Glossary | None" = None) -> Packed:
+        """With a glossary, the data is a bytearray."""
+        data: Any
         try:
+            if glossary:
+                self.memo = glossary.memo
             _dump(self, obj)
-            data = b"".join(self._chunks)
+            data = glossary.opening + b"".join(self._chunks) if glossary else b"".join(self._chunks)
             if not self._regions:
                 return data, None
             inline_below = regions.MAP_FROM if self.by_value else _INLINE_BELOW
@@ -66,7 +73,8 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         finally:
             self._chunks.clear()
             self._regions.clear()
-            self.clear_memo()
+            self.storages.clear()
+            self.memo = _NO_MEMO
 
     def visit(self, obj: object) -> Iterable[Any]:
         """Every object that packing `obj` would reach."""
@@ -76,14 +84,14 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         finally:
             self._chunks.clear()
             self._regions.clear()
-            self.clear_memo()
+            self.storages.clear()
+            self.memo = _NO_MEMO
 
     def forget(self) -> None:
         """Let go of what has been collected, once it has been sent."""
         self.handles.clear()
         self.snapshots.clear()
         self.definitions.clear()
-        self.storages.clear()
 
     def carry(self, handle: Handle) -> int:
         """Send a descriptor with the message. `Handle.find` takes the key that this returns."""
@@ -105,12 +113,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if kind is types.FunctionType and obj in _REBUILDERS:
             return NotImplemented
-        try:
-            reducer = _reducers[kind]
-        except KeyError:
-            reducer = _reduce_new_kind
-        except TypeError:  # A metaclass can make a class unhashable.
-            reducer = None
+        reducer = _reducers.get(id(kind), _reduce_new_kind)
         return reducer(self, obj) if reducer else NotImplemented
 
 
@@ -135,7 +138,6 @@ def register(kind: type, reducer: Reducer) -> None:
     """Have `reducer(encoder, obj)` reduce instances of a class and of its subclasses."""
     _registered[kind] = reducer
     _reducers.clear()
-    _cell_reducers.clear()
 
 
 def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
@@ -148,8 +150,8 @@ def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
 
 def _reduce_new_kind(encoder: Encoder, obj: Any) -> Any:
     kind = type(obj)
-    table = _cell_reducers if definitions.is_definition(kind) else _reducers
-    reducer = table[kind] if kind in table else table.setdefault(kind, _reducer_for(kind))
+    reducer = _reducers[id(kind)] = _reducer_for(kind) if isinstance(kind, Hashable) else None
+    weakref.finalize(kind, _reducers.pop, id(kind), None).atexit = False
     return reducer(encoder, obj) if reducer else NotImplemented
 
 
@@ -178,8 +180,8 @@ _PLUGINS = {
 }
 _REBUILDERS: set[Any] = {definitions.find}
 _registered: dict[type, Reducer] = {}
-_reducers: dict[type, Reducer | None] = {}
-# Classes from cells come and go as the cells are run again.
-_cell_reducers: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDictionary()
+_reducers: dict[int, Reducer | None] = {}  # By the class's id, since those of cells come and go.
 _dump = pickle.Pickler.dump  # Without the frame of cloudpickle's wrapper.
+# `clear_memo` would keep the table of the largest object so far, and go through all of it each time.
+_NO_MEMO = pickle.Pickler(io.BytesIO()).memo
 _stays_in_band = functools.partial(operator.is_not, regions.PLACEHOLDER)

@@ -4,6 +4,7 @@ from typing import Any
 
 from mpnb._wire import capture, definitions, diagnose
 from mpnb._wire.encoder import Encoder, Packed, Travel, unpack
+from mpnb._wire.glossary import Glossary
 from mpnb._wire.restore import Restored
 
 # A packed object, and a capture of the definitions that it names.
@@ -12,10 +13,12 @@ Parcel = tuple[Packed, bytes | None]
 is_child = False  # The notebook's own globals are never assigned by a message.
 
 
-def pack_parcel(encoder: Encoder, obj: object, subject: str, advice: str) -> Parcel:
+def pack_parcel(
+    encoder: Encoder, obj: object, subject: str, advice: str, glossary: Glossary | None = None
+) -> Parcel:
     """Pack an object with its definitions. The descriptors that it needs are in `encoder`."""
     try:
-        packed = encoder.pack(obj)
+        packed = encoder.pack(obj, glossary)
     except BaseException as error:
         encoder.definitions.clear()
         raise diagnose.unsendable(subject, obj, error, advice)  # noqa: B904

@@ -2,8 +2,15 @@
 
 Each item is meant to get a fresh copy of what it is given. For a vocabulary or a model that every
 item holds, unpickling those copies would cost far more than the work.
+
+Checking a copy costs about as much as making one, so not every use is checked. But a change never
+reaches beyond its *span*: the items that `multiprocessing` would put in one chunk, where they would
+share one unchecked copy.
 """
 
+import contextlib
+import functools
+import pickle
 import time
 import zlib
 from collections.abc import Callable
@@ -11,6 +18,7 @@ from typing import Any
 
 from mpnb._os.handles import view_of
 from mpnb._wire.encoder import Encoder, Travel
+from mpnb._wire.glossary import LEARN_AFTER, Glossary
 
 LARGE_PICKLE = 2048  # Bytes.
 _CHECK_SHARE = 0.1  # Of the worker's time.
@@ -51,7 +59,7 @@ def _fingerprint(obj: object) -> object:
 
 
 class Reused:
-    """The copy is checked after its first use, and then now and again.
+    """The copy is checked after its first use, now and again, and between any two spans of items.
 
     Once it is found changed, every item gets a fresh one.
     """
@@ -62,20 +70,36 @@ class Reused:
         self._fingerprint: object = None
         self._uses = 0
         self._check_at = 0.0
+        self._last_span = -1
 
-    def take(self) -> Any:
+    def take(self, index: int, span: int) -> Any:
         self._uses += 1
-        if self._uses == 2:  # Not sooner, since many jobs give a worker only one item.
+        if self._uses == 2 and span > 1:  # Not sooner, since many jobs give a worker only one item.
             self._copy = self._load()
             self._fingerprint = _fingerprint(self._copy)
         elif self._fingerprint is None:
+            if self._uses == LEARN_AFTER:
+                self._load = _quicker(self._load)
             return self._load()
-        elif (now := time.monotonic()) >= self._check_at:
+        elif (now := time.monotonic()) >= self._check_at or index // span != self._last_span:
             if _fingerprint(self._copy) != self._fingerprint:
                 self._copy = self._fingerprint = None
                 return self._load()
             self._check_at = now + (time.monotonic() - now) / _CHECK_SHARE
+            self._last_span = index // span
         return self._copy
+
+
+def _quicker(load: Callable[[], Any]) -> Callable[[], Any]:
+    """The same copies of a small object, without finding its function and class each time."""
+    with contextlib.suppress(Exception):
+        sample, encoder = load(), Encoder(Travel.STARTED)
+        if sample is not load():
+            glossary = Glossary(encoder, sample)
+            data, table = encoder.pack(sample, glossary)
+            if len(data) < LARGE_PICKLE and not (table or encoder.handles):
+                return functools.partial(pickle.loads, data, buffers=glossary.words)
+    return load
 
 
 def parts_of(item: Any) -> list[Any] | None:

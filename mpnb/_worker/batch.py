@@ -7,31 +7,32 @@ from typing import Any, NamedTuple
 
 from mpnb._os import record
 from mpnb._wire import diagnose, failures, parcels
-from mpnb._wire.encoder import ATOMS, Encoder
-from mpnb._wire.plain import NOT_PLAIN, plain
+from mpnb._wire.encoder import ATOMS, Encoder, Travel
+from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary
+from mpnb._wire.plain import NOT_PLAIN, Boxed, plain
 from mpnb._worker import gpu, output, reporting
 from mpnb._worker.parent import Parent
 
 _DELIVER_EVERY = 0.002
+_RETURNED = "the task returned a value"
 
 
 class Order(NamedTuple):
-    """A batch, as the parent sends it.
-
-    An item is a plain value, or a list: [data, table, number of its definitions in
-    `extras`]. So is a result, without the number. An empty list stands for a failure.
-    """
+    """A batch, as the parent sends it. `mpnb._wire.plain` gives the forms of its items."""
 
     id: int
     first: int
     items: Sequence[Any]
     any_packed: bool
+    extras: dict[int, bytes] | None
+    words: Sequence[Any]  # The items' glossary.
     style: str  # "map": f(item). "star": f(*item). "apply": as "star", or packed (args, kwargs).
     tiny: bool  # Items are expected to take less time than a look at the clock is worth.
     timed: bool  # The parent keeps a deadline for each item.
     stop_on_error: bool
     seed: tuple[int, int] | None  # The pool's seed and the job's number.
-    extras: dict[int, bytes] | None
+    chunksize: int | None  # Each chunk is delivered before the next begins.
+    reuse_span: int  # See `mpnb._wire.reuse`.
 
 
 class Batch:
@@ -42,59 +43,89 @@ class Batch:
         self._link = link
         self._order = order
         self._encoder = encoder
-        self._items: Iterator[Any] = iter(order.items)
         self._stop = order.first + len(order.items)
         self._lock = threading.RLock()
         self._values: list[Any] = []
         self._failures: dict[int, Any] = {}
         self._definitions: list[bytes] = []
         self._any_packed = False
+        self._packed_count = 0
+        self._glossary: Glossary | None = None
+        self._words: list[str | bytes] = []
         self._unchecked = set(ATOMS) if order.tiny and not order.timed else set()
         self._delivered = order.first
         self._due = 0.0
         self._over = False
+        self._take_chunk(order.first)
+
+    def _take_chunk(self, first: int) -> None:
+        order = self._order
+        chunk = order.items
+        if order.chunksize:
+            chunk = chunk[first - order.first : first - order.first + order.chunksize]
+        self._items: Iterator[Any] = iter(chunk)
+        self._chunk_stop = first + len(chunk)
 
     def run(self, call: Callable[[Any], Any], star: bool) -> None:
-        order, position = self._order, self._link.record
-        unchecked, values = self._unchecked, self._values
         self._due = time.monotonic() + _DELIVER_EVERY
-        # position[0] is record.POSITION. This loop is the whole cost of a tiny item.
-        numbered = enumerate(self._items, order.first)
+        self._run_chunk(call, star, self._order.first)
+        while (first := self._chunk_stop) < self._stop:
+            self._flush_output()
+            with self._lock:
+                self._deliver(final=False)
+                if first >= self._stop:
+                    return
+                self._take_chunk(first)
+            self._run_chunk(call, star, first)
+
+    def _run_chunk(self, call: Callable[[Any], Any], star: bool, first: int) -> None:
+        position, unchecked, values = self._link.record, self._unchecked, self._values
+        index = first - 1
         while True:
             try:
-                for position[0], item in numbered:
+                for item in self._items:  # This loop is the whole cost of a tiny item.
+                    position[0] = index = index + 1  # record.POSITION; quicker than `enumerate`.
                     value = call(*item) if star else call(item)
                     if type(value) in unchecked:
                         values.append(value)
+                    elif (copy := plain(value)) is not NOT_PLAIN and unchecked:
+                        values.append(copy)
                     else:
-                        self._add(value)
+                        self._add(value, copy)
                 return
             except SystemExit:
                 self._deliver(final=False)
                 raise
             except BaseException as error:
                 with self._lock:
-                    if self._delivered + len(values) > position[0]:
+                    if self._delivered + len(values) > index:
                         raise  # Not the task's: a signal handler has raised between two items.
                     self.fail(error)
 
-    def _add(self, value: Any) -> None:
-        copy = plain(value)
-        if copy is not NOT_PLAIN and self._unchecked:
-            self._values.append(copy)
-            return
+    def _add(self, value: Any, wire: Any) -> None:
         with self._lock:
-            if copy is NOT_PLAIN:
+            if wire is NOT_PLAIN:
                 # At once, since the next item may change it.
-                packed, payload = parcels.pack_parcel(
-                    self._encoder, value, "the task returned a value", diagnose.PLAIN_DATA
+                (wire, table), payload = parcels.pack_parcel(
+                    self._encoder, value, _RETURNED, diagnose.PLAIN_DATA, self._glossary
                 )
-                copy = [*packed]
                 self._any_packed = True
+                self._packed_count += 1
                 if payload:
                     self._definitions.append(payload)
-            self._values.append(copy)
-            self._deliver_if_due()
+                elif self._packed_count == LEARN_AFTER and len(wire) < MAX_SAMPLE_BYTES:
+                    self._learn(value)
+                if table or type(wire) is bytes:
+                    wire = Boxed(wire, table)
+            self._values.append(wire)
+            if self._order.timed or time.monotonic() >= self._due:
+                self._deliver_early()
+
+    def _learn(self, sample: object) -> None:
+        encoder = Encoder(Travel.RETURNED)
+        glossary = Glossary(encoder, sample)
+        self._words = [w if type(w) is str else encoder.pack(w)[0] for w in glossary.words]
+        self._glossary = glossary
 
     def fail(self, error: BaseException) -> None:
         """The running item has failed."""
@@ -105,34 +136,41 @@ class Batch:
             except Exception:
                 failure = None, *failure[1:]
             self._failures[self._link.record[record.POSITION]] = failure
-            self._values.append([])
+            self._values.append(None)
             if self._order.stop_on_error:
                 self._cut()
-            self._deliver_if_due()
+            if self._order.timed or time.monotonic() >= self._due:
+                self._deliver_early()
 
-    def _deliver_if_due(self) -> None:
-        more_to_come = self._link.record[record.POSITION] + 1 < self._stop
-        if more_to_come and (self._order.timed or time.monotonic() >= self._due):
+    def _deliver_early(self) -> None:
+        if self._link.record[record.POSITION] + 1 < self._chunk_stop:
             gpu.settle(self._link)
             self._deliver(final=False)
 
     def hurry(self, cut: bool) -> None:
-        """Deliver what is done, and each result from now on. With `cut`, start no more items."""
+        """Deliver what is done, and each result from now on.
+
+        Start no more chunks, and with `cut` no more items.
+        """
         with self._lock:
             if not self._over:
                 self._unchecked.clear()
+                self._stop = self._chunk_stop
                 if cut:
                     self._cut()
                 self._deliver(final=False)
 
     def _cut(self) -> None:
         # One call into C empties the iterator, so the main thread can't take an item meanwhile.
-        self._stop -= len(list(self._items))
+        self._stop = self._chunk_stop = self._chunk_stop - len(list(self._items))
 
-    def finish(self) -> None:
+    def _flush_output(self) -> None:
         output.flush()
         reporting.flush()
         gpu.settle(self._link)
+
+    def finish(self) -> None:
+        self._flush_output()
         with self._lock:
             self._over = True
             self._deliver(final=True)
@@ -143,7 +181,7 @@ class Batch:
             self._delivered += len(values)
             del self._values[: len(values)]
             handles = list(self._encoder.handles.values())
-            parts = values, self._any_packed, self._failures, self._definitions
+            parts = values, self._any_packed, self._failures, self._definitions, self._words
             self._link.send(("results", self.id, self._stop, final, *parts), handles)
             self._encoder.forget()
             self._failures, self._definitions, self._any_packed = {}, [], False

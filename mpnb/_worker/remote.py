@@ -1,7 +1,6 @@
 """What is different for a child whose notebook is on another host."""
 
 import os
-import pickle
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -48,11 +47,10 @@ class _CheckedLoop(tasks.Loop):
         super().__init__(link)
         self._arrivals: set[regions.Arrival] = set()
 
-    def unpack_item(self, packed: encoder.Packed) -> Any:
-        data, table = packed
-        arrivals = regions.arrivals(table) if table else []
+    def arrivals(self, table: regions.Table) -> list[regions.Arrival]:
+        arrivals = super().arrivals(table)
         self._arrivals.update(arrivals)
-        return pickle.loads(data, buffers=arrivals)
+        return arrivals
 
     def prepare(self, order: Order) -> tuple[Callable[..., Any], bool]:
         call, star = super().prepare(order)

@@ -7,8 +7,10 @@ from typing import Any
 
 from mpnb._os import record
 from mpnb._os.handles import Handle
-from mpnb._wire import diagnose, failures, parcels, restore, reuse
-from mpnb._wire.encoder import Encoder, Packed, Travel, unpack
+from mpnb._wire import diagnose, failures, parcels, regions, restore, reuse
+from mpnb._wire.encoder import Encoder, Travel
+from mpnb._wire.glossary import Words
+from mpnb._wire.plain import PACKED, Boxed
 from mpnb._wire.private.processes import wait_for_threads
 from mpnb._worker import bootstrap, output, profile
 from mpnb._worker.batch import Batch, Order
@@ -35,6 +37,7 @@ class Loop:
         self.extra: tuple[int, restore.Restored | None] = 0, None
         self.function: reuse.Reused | None = None
         self.common: reuse.Reused | None = None  # The part of its items that `extra` holds.
+        self.words = Words()
         self.initializer: restore.Restored | None = None
         self.last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
 
@@ -70,7 +73,7 @@ class Loop:
 
     def _drop_code(self) -> None:
         self.code = self.restored = self.function = self.common = None
-        self.extra = 0, None
+        self.extra, self.words = (0, None), Words()
 
     def _initialize(self, payload: bytes | None, seed: int | None) -> bool:
         try:
@@ -135,42 +138,47 @@ class Loop:
         if not (order.any_packed or order.seed or self.fresh_root):
             return restored.root, star
 
-        self.function = self.function or reuse.Reused(restored.fresh_root)
-        fresh = restored.fresh_root if order.style == "apply" else self.function.take
+        function = self.function = self.function or reuse.Reused(restored.fresh_root)
+        self.words = words = Words(order.words, lambda word: self._load(word, order))
+        position, seeded, is_apply = self.link.record, order.seed, order.style == "apply"
 
         def call(item: Any) -> Any:
-            keywords = {}
-            if type(item) is list:
-                item = self._load(item, order)
-                if order.style == "apply":
+            keywords = None
+            if type(item) in PACKED:
+                try:
+                    item = (
+                        words.unpack(item) if type(item) is bytearray else self._load(item, order)
+                    )
+                except BaseException as error:
+                    raise diagnose.unloadable("the task's argument", error)  # noqa: B904
+                if is_apply:
                     item, keywords = item
-            function = fresh() if self.fresh_root else restored.root
-            if order.seed:
-                seed, job = order.seed
-                index = self.link.record[record.POSITION]
+            task = restored.root
+            if self.fresh_root:
+                task = function.take(position[record.POSITION], order.reuse_span)
+            if seeded:
+                (seed, job), index = seeded, position[record.POSITION]
                 # Calls to `apply` are numbered one by one, however they came to be grouped.
-                profile.seed_everything(
-                    seed, *((job + index,) if order.style == "apply" else (job, index))
-                )
-            return function(*item, **keywords) if star else function(item)
+                profile.seed_everything(seed, *((job + index,) if is_apply else (job, index)))
+            return task(*item, **keywords) if keywords else task(*item) if star else task(item)
 
         return call, False
 
-    def _load(self, item: list[Any], order: Order) -> Any:
-        try:
-            data, table, extra = item
-            if extra and extra != self.extra[0]:
-                assert order.extras
-                restored = restore.Restored(order.extras[extra])
-                self.extra = extra, restored
-                self.common = reuse.Reused(restored.fresh_root) if restored.root else None
-            value = self.unpack_item((data, table))
-            return reuse.join(value, self.common.take()[0]) if extra and self.common else value
-        except BaseException as error:
-            raise diagnose.unloadable("the task's argument", error)  # noqa: B904
+    def _load(self, item: Boxed, order: Order) -> Any:
+        data, table, extra = item
+        if extra and extra != self.extra[0]:
+            assert order.extras
+            restored = restore.Restored(order.extras[extra])
+            self.extra = extra, restored
+            self.common = reuse.Reused(restored.fresh_root) if restored.root else None
+        value = self.words.unpack(data, self.arrivals(table) if table else ())
+        if not (extra and self.common):
+            return value
+        common = self.common.take(self.link.record[record.POSITION], order.reuse_span)
+        return reuse.join(value, common[0])
 
-    def unpack_item(self, packed: Packed) -> Any:
-        return unpack(packed)
+    def arrivals(self, table: regions.Table) -> list[regions.Arrival]:
+        return regions.arrivals(table)
 
     def _take_control(self) -> None:
         with contextlib.suppress(EOFError, OSError):

@@ -19,6 +19,7 @@ from mpnb._os.handles import Block
 from mpnb._wire import environment
 from mpnb._wire.capture import GLOBAL, ROOT, Capture, Key, Unit
 from mpnb._wire.encoder import Encoder, Packed, Travel
+from mpnb._wire.glossary import Glossary
 from mpnb._wire.primitives import Shared
 from mpnb.errors import SerializationError
 
@@ -124,8 +125,8 @@ class ItemEncoder(_Refusing):
         self.by_value = _is_tensor(obj) and _was_shared_in_passing(obj)
         return super().reducer_override(obj)
 
-    def pack(self, obj: object) -> Packed:
-        packed = super().pack(obj)
+    def pack(self, obj: object, glossary: Glossary | None = None) -> Packed:
+        packed = super().pack(obj, glossary)
         # The rest of their files holds other items, which may go to other hosts.
         self.handles = {id(each): Excerpt(each.block) for each in self.snapshots}
         return packed

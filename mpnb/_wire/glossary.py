@@ -1,0 +1,61 @@
+"""The classes, functions and names that a run of pickles have in common, sent once.
+
+Items and results are pickled one by one, so that no two of them share an object. Most of the cost
+of a small one is naming its class and finding that again. With a glossary, the pickler starts with
+those *words* in its memo, and the pickle opens by taking them from the unpickler's buffers.
+"""
+
+import io
+import pickle
+import pickletools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from mpnb._wire.encoder import Encoder
+from mpnb._wire.regions import Arrival
+from mpnb._wire.units import is_immutable
+
+LEARN_AFTER = 16  # Pickles. For fewer, making a glossary costs more than it saves.
+MAX_SAMPLE_BYTES = 2048
+_MAX_WORDS = 24  # Each adds a little to every pickle.
+
+
+class Glossary:
+    """The sender's side. `Encoder.pack` takes it."""
+
+    def __init__(self, encoder: Encoder, sample: object) -> None:
+        try:
+            reached = list(encoder.visit(sample))
+            code = [each for each in reached if callable(each) and is_immutable(each)]
+            own_names = set(map(id, encoder.visit(code)))
+        except Exception:
+            reached, code, own_names = [], [], set()
+        names = [each for each in reached if type(each) is str and id(each) not in own_names]
+        self.words = [*code, *filter(str.isidentifier, names)][:_MAX_WORDS]
+        self.opening = bytearray((pickle.NEXT_BUFFER + pickle.MEMOIZE) * len(self.words))
+        holder = pickle.Pickler(io.BytesIO())
+        holder.memo = {id(word): (place, word) for place, word in enumerate(self.words)}
+        self.memo = holder.memo  # In this form it is copied at the speed of C.
+
+
+class Words:
+    """The receiver's side. A word that can't be loaded fails only the pickles that use it."""
+
+    def __init__(self, wires: Iterable[Any] = (), load: Callable[[Any], Any] = id) -> None:
+        self._words: list[Any] = []
+        self._broken: dict[object, BaseException] = {}
+        for place, wire in enumerate(wires):
+            try:
+                self._words.append(wire if type(wire) is str else load(wire))
+            except BaseException as error:
+                self._words.append(None)
+                self._broken[place] = error
+
+    def unpack(self, data: bytes, arrivals: Sequence[Arrival] = ()) -> Any:
+        if type(data) is not bytearray:  # It was packed without the glossary.
+            return pickle.loads(data, buffers=arrivals)
+        if self._broken:
+            for operation, place, _ in pickletools.genops(data):
+                if operation.name == "BINGET" and place in self._broken:
+                    raise self._broken[place].with_traceback(None)
+        return pickle.loads(data, buffers=[*self._words, *arrivals] if arrivals else self._words)

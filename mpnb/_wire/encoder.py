@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # Immutable values that any pickler handles. They travel in batches, with no work for each.
 ATOMS = frozenset({int, float, str, bytes, bool, type(None), complex})
 
-_INLINE_BELOW = 1 << 14  # Bytes. Anything larger is quicker through shared memory.
+INLINE_BELOW = 1 << 14  # Bytes. Anything larger is quicker through shared memory.
 
 Packed = tuple[bytes, regions.Table | None]
 Reducer = Callable[["Encoder", Any], Any]
@@ -56,7 +56,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.handles: dict[int, Handle] = {}
         self.snapshots: list[regions.Snapshot] = []
         self.definitions: dict[int, Any] = {}  # Functions and classes, sent by token alone.
-        self.storages: list[Any] = []  # Of the object that is being packed.
+        # Those met in the object that is being packed, each with the tensor that holds its bytes.
+        self.storages: dict[Any, Any] = {}
+        self.inlines_tensors = travel is Travel.RETURNED
 
     def pack(self, obj: object, glossary: "Glossary | None" = None) -> Packed:
         """With a glossary, the data is a bytearray."""
@@ -68,7 +70,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             data = glossary.opening + b"".join(self._chunks) if glossary else b"".join(self._chunks)
             if not self._regions:
                 return data, None
-            inline_below = regions.MAP_FROM if self.by_value else _INLINE_BELOW
+            inline_below = regions.MAP_FROM if self.by_value else INLINE_BELOW
             return data, regions.seal(self._regions, inline_below, self._keep)
         finally:
             self._chunks.clear()
@@ -80,7 +82,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         """Every object that packing `obj` would reach."""
         try:
             _dump(self, obj)
-            return [each for _, each in self.memo.copy().values()] + self.storages
+            return [each for _, each in self.memo.copy().values()] + [*self.storages]
         finally:
             self._chunks.clear()
             self._regions.clear()
@@ -134,6 +136,10 @@ def rebuilder(function: definitions.F) -> definitions.F:
     return function
 
 
+def is_rebuilder(obj: object) -> bool:
+    return type(obj) is types.FunctionType and obj in _REBUILDERS
+
+
 def register(kind: type, reducer: Reducer) -> None:
     """Have `reducer(encoder, obj)` reduce instances of a class and of its subclasses."""
     _registered[kind] = reducer
@@ -182,6 +188,6 @@ _REBUILDERS: set[Any] = {definitions.find}
 _registered: dict[type, Reducer] = {}
 _reducers: dict[int, Reducer | None] = {}  # By the class's id, since those of cells come and go.
 _dump = pickle.Pickler.dump  # Without the frame of cloudpickle's wrapper.
-# `clear_memo` would keep the table of the largest object so far, and go through all of it each time.
+# `clear_memo` would keep the table of the largest object so far, and sweep all of it each time.
 _NO_MEMO = pickle.Pickler(io.BytesIO()).memo
 _stays_in_band = functools.partial(operator.is_not, regions.PLACEHOLDER)

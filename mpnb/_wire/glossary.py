@@ -11,7 +11,7 @@ import pickletools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from mpnb._wire.encoder import Encoder
+from mpnb._wire.encoder import Encoder, is_rebuilder
 from mpnb._wire.regions import Arrival
 from mpnb._wire.units import is_immutable
 
@@ -50,6 +50,12 @@ class Words:
             except BaseException as error:
                 self._words.append(None)
                 self._broken[place] = error
+        code = [word for word in self._words if type(word) is not str]
+        self._inert = bool(code) and all(map(is_rebuilder, code))
+
+    def is_inert(self, data: bytearray) -> bool:
+        """Whether unpacking surely runs no code but mpnb's own, as for tensors and arrays."""
+        return self._inert and pickle.STACK_GLOBAL not in data
 
     def unpack(self, data: bytes, arrivals: Sequence[Arrival] = ()) -> Any:
         if type(data) is not bytearray:  # It was packed without the glossary.

@@ -39,7 +39,7 @@ def plain(value: Any) -> Any:
     kind = type(value)
     if kind not in _FLAT or len(value) > _MAX_PARTS:
         return value if kind in ATOMS else NOT_PLAIN
-    for part in get_referents(value):
+    for part in get_referents(value) if kind is dict else value:
         if type(part) not in ATOMS:
             return NOT_PLAIN
     return value if kind is tuple else value.copy()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import os
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from mpnb._wire import loans, private, storages
-from mpnb._wire.encoder import Encoder, Travel, rebuilder, register
+from mpnb._wire.encoder import INLINE_BELOW, Encoder, Travel, rebuilder, register
 from mpnb._wire.regions import Arrival, Region
 
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
@@ -32,7 +33,8 @@ def _reduce_tensor(encoder: Encoder, tensor: Tensor) -> Any:
     if tensor.layout is _STRIDED:
         flags = tensor.is_conj() | tensor.is_neg() * _NEGATIVE
         if plain and not trainable and not tensor.__dict__:
-            return _view, (*_describe(encoder, tensor), flags)
+            small = encoder.inlines_tensors and not flags and _reduce_small(encoder, tensor)
+            return small or (_view, (*_describe(encoder, tensor), flags))
         make, parts = _view, (*_describe(encoder, tensor), flags)
     elif tensor.is_mkldnn:
         return NotImplemented
@@ -46,6 +48,30 @@ def _reduce_tensor(encoder: Encoder, tensor: Tensor) -> Any:
     hooks = private.gradient_hooks(tensor) if trainable else None
     state = (tensor.__dict__, hooks) if tensor.__dict__ or hooks else None
     return _dressed, (kind, make, parts, trainable, grad), state, None, None, _fill
+
+
+def _reduce_small(encoder: Encoder, tensor: Tensor) -> Any:
+    """The usual result, which is all of a small private storage, has its bytes in the pickle."""
+    storage, nbytes = tensor.untyped_storage(), tensor.nbytes
+    if not (
+        0 < nbytes == storage.nbytes() < INLINE_BELOW
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and storage.resizable()  # Memory that is shared through NumPy is not.
+        and not storage.is_shared()
+        and storage not in encoder.storages
+    ):
+        return None
+    encoder.storages[storage] = tensor
+    data = ctypes.string_at(tensor.data_ptr(), nbytes)
+    return _small, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
+
+
+@rebuilder
+def _small(data: bytes, dtype_name: str, shape: Any, strides: Any) -> Tensor:
+    tensor = torch.empty_strided(shape, strides, dtype=_DTYPES[dtype_name], device=_CPU)
+    ctypes.memmove(tensor.data_ptr(), data, len(data))
+    return tensor
 
 
 def _has_own_ways(kind: type[Tensor]) -> bool:
@@ -92,8 +118,9 @@ def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
     storage = tensor.untyped_storage()
     offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     memory: object = storage
-    encoder.storages.append(storage)
-    if tensor.is_cpu:
+    if encoder.storages.setdefault(storage) is not None:
+        pass  # `_reduce_storage` will find it in the tensor that holds its bytes.
+    elif tensor.is_cpu:
         memory = _shared_memory(encoder, storage, tensor) or encoder.place(
             _region(tensor, storage, offset, shape, strides)
         )
@@ -164,14 +191,6 @@ def _view(
     memory: Any, dtype_name: str, offset: int, shape: Any, strides: Any, flags: int
 ) -> Tensor:
     dtype = _DTYPES[dtype_name]
-    if type(memory) is Arrival and not (flags or offset or memory.storage is not None):
-        source = memory.source
-        if type(source) is bytes and memory.base == 0:  # The usual small result.
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-            if (fitted := tensor.untyped_storage()).nbytes() == len(source) > 0:
-                ctypes.memmove(fitted.data_ptr(), source, len(source))
-                memory.storage = fitted
-                return tensor
     if type(memory) is list:
         memory, device = memory
         storage = _on_device(memory, device)
@@ -225,6 +244,8 @@ def _reduce_typed_storage(encoder: Encoder, storage: Any) -> Any:
 
 
 def _reduce_storage(encoder: Encoder, storage: UntypedStorage) -> Any:
+    if (holder := encoder.storages.setdefault(storage)) is not None:
+        return operator.methodcaller("untyped_storage"), (holder,)
     device, nbytes = storage.device, storage.nbytes()
     if device.type == "meta" or (not nbytes and device.type != "cpu"):
         return functools.partial(UntypedStorage, device=device), (nbytes,)

@@ -9,10 +9,10 @@ from mpnb._os import record
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, failures, parcels, regions, restore, reuse
 from mpnb._wire.encoder import Encoder, Travel
-from mpnb._wire.glossary import Words
-from mpnb._wire.plain import PACKED, Boxed
+from mpnb._wire.plain import PACKED
 from mpnb._wire.private.processes import wait_for_threads
 from mpnb._worker import bootstrap, output, profile
+from mpnb._worker.arguments import Arguments
 from mpnb._worker.batch import Batch, Order
 from mpnb._worker.parent import Parent
 
@@ -34,10 +34,8 @@ class Loop:
         self.code: Pending | None = None
         self.fresh_root = False
         self.restored: restore.Restored | None = None
-        self.extra: tuple[int, restore.Restored | None] = 0, None
         self.function: reuse.Reused | None = None
-        self.common: reuse.Reused | None = None  # The part of its items that `extra` holds.
-        self.words = Words()
+        self.arguments = Arguments(self.arrivals)
         self.initializer: restore.Restored | None = None
         self.last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
 
@@ -72,8 +70,8 @@ class Loop:
                 return
 
     def _drop_code(self) -> None:
-        self.code = self.restored = self.function = self.common = None
-        self.extra, self.words = (0, None), Words()
+        self.code = self.restored = self.function = None
+        self.arguments = Arguments(self.arrivals)
 
     def _initialize(self, payload: bytes | None, seed: int | None) -> bool:
         try:
@@ -118,6 +116,7 @@ class Loop:
             self.link.send(("began", order.id))
         batch.run(call, star)
         batch.finish()
+        self.arguments.end()
         self.batch = None
 
     def prepare(self, order: Order) -> tuple[Callable[..., Any], bool]:
@@ -139,43 +138,24 @@ class Loop:
             return restored.root, star
 
         function = self.function = self.function or reuse.Reused(restored.fresh_root)
-        self.words = words = Words(order.words, lambda word: self._load(word, order))
-        position, seeded, is_apply = self.link.record, order.seed, order.style == "apply"
+        self.arguments.begin(order)
+        load, position = self.arguments.load, self.link.record
+        seeded, is_apply = order.seed, order.style == "apply"
 
         def call(item: Any) -> Any:
-            keywords = None
+            keywords, index = None, position[record.POSITION]
             if type(item) in PACKED:
-                try:
-                    item = (
-                        words.unpack(item) if type(item) is bytearray else self._load(item, order)
-                    )
-                except BaseException as error:
-                    raise diagnose.unloadable("the task's argument", error)  # noqa: B904
+                item = load(item, index)
                 if is_apply:
                     item, keywords = item
-            task = restored.root
-            if self.fresh_root:
-                task = function.take(position[record.POSITION], order.reuse_span)
+            task = function.take(index, order.reuse_span) if self.fresh_root else restored.root
             if seeded:
-                (seed, job), index = seeded, position[record.POSITION]
+                seed, job = seeded
                 # Calls to `apply` are numbered one by one, however they came to be grouped.
                 profile.seed_everything(seed, *((job + index,) if is_apply else (job, index)))
             return task(*item, **keywords) if keywords else task(*item) if star else task(item)
 
         return call, False
-
-    def _load(self, item: Boxed, order: Order) -> Any:
-        data, table, extra = item
-        if extra and extra != self.extra[0]:
-            assert order.extras
-            restored = restore.Restored(order.extras[extra])
-            self.extra = extra, restored
-            self.common = reuse.Reused(restored.fresh_root) if restored.root else None
-        value = self.words.unpack(data, self.arrivals(table) if table else ())
-        if not (extra and self.common):
-            return value
-        common = self.common.take(self.link.record[record.POSITION], order.reuse_span)
-        return reuse.join(value, common[0])
 
     def arrivals(self, table: regions.Table) -> list[regions.Arrival]:
         return regions.arrivals(table)

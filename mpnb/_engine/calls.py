@@ -77,7 +77,7 @@ class Call(Job):
         self.engine = engine
         self.code: Code = code
         self.options = options
-        self.item_seconds = engine.last_pace[1] if engine.last_pace[0] == id(code) else None
+        self.item_seconds = engine.last_pace[1] if engine.last_pace[0] == code.family else None
         self.style = "apply" if "apply" in kind else "star" if "star" in kind else "map"
         self.error: BaseException | None = None  # Why it was stopped.
         self.number = 0  # Its place among the pool's calls, for seeding.

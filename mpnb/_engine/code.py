@@ -32,10 +32,19 @@ class Code:
         self.environment = around
         # A callable object or a partial holds data, which one item must not leave for the next.
         self.fresh_root = captured.root.mutable and not _is_constant_partial(function)
-        self.holds_data = any(
-            unit.is_heavy for key, unit in captured.units.items() if key[0] != GLOBAL
-        )
+        self._heavy = [(key, unit) for key, unit in captured.units.items() if unit.is_heavy]
+        # The closures and partials that a loop makes of one function take about the same time.
+        inner = function.func if type(function) is functools.partial else function
+        self.family = id(inner.__code__ if type(inner) is types.FunctionType else inner)
         self.used = time.monotonic()
+
+    def is_worth_keeping(self) -> bool:
+        """Whether it holds no large data but globals that the notebook still has."""
+        notebook = definitions.main_namespace()
+        return all(
+            key[:2] == (GLOBAL, MAIN) and notebook.get(str(key[2])) is unit.value
+            for key, unit in self._heavy
+        )
 
     def is_current(self, function: Any) -> bool:
         return self.captured.is_current() and (
@@ -70,8 +79,11 @@ class CodeCache:
         __tracebackhide__ = True
         if not callable(function):
             raise TypeError(f"the function must be callable, but it is a {type(function).__name__}")
-        # Earlier closures and partials go, so that their memory can serve this one.
-        self._recent = {key: old for key, old in self._recent.copy().items() if not old.holds_data}
+        # Earlier data goes, so that its memory can serve this call.
+        self._recent = {
+            key: old for key, old in self._recent.copy().items() if old.is_worth_keeping()
+        }
+        del code
         self._assigned.update(_assigned_by(function))
         captured = self._capture(function, f"the function is `{name_of(function)}`", self._lasting)
         if captured.assigned:

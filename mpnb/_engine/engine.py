@@ -235,7 +235,7 @@ class Engine:
             now, tally = time.monotonic(), call.tally
             self.history.close(tally, now)
             tiny = now - tally.started < tally.done * self.transport.split_seconds / 2
-            self.last_pace = id(call.code), call.item_seconds if tiny else None
+            self.last_pace = call.code.family, call.item_seconds if tiny else None
             del self._calls[call]
             call.release()
             if call.stopped:

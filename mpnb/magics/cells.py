@@ -1,6 +1,7 @@
 """Turning the body of a cell into a function that can run in another process."""
 
 import ast
+import functools
 import symtable
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+Names = frozenset[str]
+
+_REMEMBERED = 32
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
@@ -34,20 +38,38 @@ def compile_cell(
     """
     source = f"# {magic_line}\n{body}"  # So that line numbers are those on the screen.
     filename = _remember(shell, source)
+    kept, read_first = _names(source, filename, prelude, keep_names)
+    inherited = frozenset(name for name in read_first if name in shell.user_ns)
+    return _define(shell, source, filename, parameter, prelude, kept, inherited)
+
+
+@functools.lru_cache(_REMEMBERED)
+def _names(source: str, filename: str, prelude: str, keep_names: bool) -> tuple[Names, Names]:
+    """The names that are global, and the local ones that may be read before they are bound."""
     compile(source, filename, "exec")  # Refuses `return` and `yield`, as any cell does.
     statements = ast.parse(source, filename).body
     nodes = [node for statement in statements for node in ast.walk(statement)]
     if any(isinstance(node, ast.alias) and node.name == "*" for node in nodes):
         raise UsageError("`import *` does not work in this cell. Name what to import.")
-
     symbols = symtable.symtable(source, filename, "exec").get_symbols()
     bound = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
     kept = {name for node in nodes if isinstance(node, ast.Global) for name in node.names}
     kept |= bound if keep_names else set()
-    opening = ast.parse(prelude).body
-    inherited = _read_before_binding([*opening, *statements]) & bound & shell.user_ns.keys()
-    inherited -= {*kept, parameter}
+    read_first = _read_before_binding([*ast.parse(prelude).body, *statements]) & bound
+    return frozenset(kept), frozenset(read_first - kept)
 
+
+@functools.lru_cache(_REMEMBERED)  # A pool then has the function from the cell's last run.
+def _define(
+    shell: InteractiveShell,
+    source: str,
+    filename: str,
+    parameter: str,
+    prelude: str,
+    kept: Names,
+    inherited: Names,
+) -> Cell:
+    statements = ast.parse(source, filename).body
     last = statements[-1] if statements else None
     if isinstance(last, ast.Expr):
         statements[-1] = ast.copy_location(ast.Return(last.value), last)
@@ -58,19 +80,19 @@ def compile_cell(
     module = ast.parse(f"def cell({parameter}): pass")
     definition = module.body[0]
     assert isinstance(definition, ast.FunctionDef)
-    opening = [*_declarations(kept - {parameter}, inherited), *opening]
+    declarations = _declarations(kept - {parameter}, inherited - {parameter})
+    opening = [*declarations, *ast.parse(prelude).body]
     definition.body = [*map(_on_first_line, opening), *statements] or definition.body
     defined: dict[str, Any] = {}
     exec(compile(module, filename, "exec"), shell.user_global_ns, defined)
     function = defined["cell"]
     # Under this name, tracebacks look for the source in the whole cell and not in a `def`.
     function.__code__ = function.__code__.replace(co_name="<module>")
-    return Cell(function, isinstance(last, ast.Expr) and not body.rstrip().endswith(";"))
+    return Cell(function, isinstance(last, ast.Expr) and not source.rstrip().endswith(";"))
 
 
-def evaluate(shell: InteractiveShell, expression: ast.expr) -> Any:
+def evaluate(shell: InteractiveShell, source: str) -> Any:
     __tracebackhide__ = True
-    source = ast.unparse(expression)
     code = compile(source, _remember(shell, source), "eval")
     return eval(code, shell.user_global_ns, shell.user_ns)
 
@@ -80,7 +102,7 @@ def _remember(shell: InteractiveShell, source: str) -> str:
     return shell.compile.cache(source, len(shell.user_ns.get("_ih", [""])) - 1)
 
 
-def _declarations(kept: set[str], inherited: set[str]) -> list[ast.stmt]:
+def _declarations(kept: Names, inherited: Names) -> list[ast.stmt]:
     lines = [f"global {name}" for name in sorted(kept)]
     for name in sorted(inherited):
         # In `model = DDP(model)` the local starts as the notebook's value.

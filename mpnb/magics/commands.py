@@ -4,9 +4,10 @@
 # mypy: allow-untyped-decorators
 
 import ast
+import functools
 import keyword
 import re
-from argparse import ArgumentTypeError
+from argparse import ArgumentTypeError, Namespace
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -109,11 +110,10 @@ class MpnbMagics(Magics):
             accuracy(net)
         """
         __tracebackhide__ = True
-        loop, rest = _split_loop(line)
-        options = parse_argstring(self.pmap, rest)
-        prelude = f"{ast.unparse(loop.target)} = _item"
+        target, iterable, options = _parse_pmap(line)
+        prelude = f"{target} = _item"
         cell = compile_cell(self.shell, f"%%pmap {line}", body, parameter="_item", prelude=prelude)
-        items = evaluate(self.shell, loop.iter)
+        items = evaluate(self.shell, iterable)
         if options.background:
             return self._deliver(mpnb.default_pool().map_async(cell.function, items), options.out)
         return self._deliver(mpnb.default_pool().map(cell.function, items), options.out, cell)
@@ -163,8 +163,9 @@ class MpnbMagics(Magics):
         return results if cell is None or cell.has_result else None
 
 
-def _split_loop(line: str) -> tuple[ast.For, str]:
-    """Part `x in xs --out ys` into the loop and the options.
+@functools.lru_cache(32)
+def _parse_pmap(line: str) -> tuple[str, str, Namespace]:
+    """Part `x in xs --out ys` into the target, the iterable and the options.
 
     Python would read `xs --background` as arithmetic, so the shortest valid loop wins.
     """
@@ -175,5 +176,6 @@ def _split_loop(line: str) -> tuple[ast.For, str]:
         except SyntaxError:
             continue
         assert isinstance(loop, ast.For)
-        return loop, line[end:]
+        options = parse_argstring(MpnbMagics.pmap, line[end:])
+        return ast.unparse(loop.target), ast.unparse(loop.iter), options
     raise UsageError(f"Expected `%%pmap x in xs [--out NAME] [--background]`, not `%%pmap {line}`.")

@@ -16,7 +16,7 @@ from mpnb._wire.restore import Restored
 _MUTABLE = (list, dict)
 
 
-def _all_settings() -> dict[str, settings.Setting]:
+def all_settings() -> dict[str, settings.Setting]:
     global _with_torch
     # Checking an attribute too, since another thread may be halfway through the import.
     if _with_torch is None and hasattr(sys.modules.get("torch"), "compile"):
@@ -28,7 +28,7 @@ class Environment:
     """One state of the surroundings, ready to send."""
 
     def __init__(self, earlier: "Environment | None") -> None:
-        table = _all_settings()
+        table = all_settings()
         self._probes = [setting.probe for setting in table.values()]
         self._module_count = len(sys.modules)
         self._seen = [
@@ -102,7 +102,7 @@ def apply(payload: bytes, handles: Sequence[Handle]) -> None:
     table = settings.PYTHON
     if "dtype" in values:
         importlib.import_module("torch")
-        table = _all_settings()
+        table = all_settings()
     for name, value in values.items():
         setting = table[name]
         if name in _written:

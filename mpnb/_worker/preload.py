@@ -2,6 +2,7 @@
 
 import importlib
 
+from mpnb._wire import environment
 from mpnb._worker import groups, profile
 
 for module in (
@@ -19,3 +20,4 @@ for module in (
 
 groups.protect()
 profile.thread_pools()
+environment.all_settings()

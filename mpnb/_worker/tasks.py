@@ -30,6 +30,7 @@ class Loop:
         self.batch: Batch | None = None
         self.early: tuple[int, bool] = 0, False  # A request to hurry that outran its batch.
         self.lock = threading.Lock()
+        self.control = threading.Thread(target=self._take_control, name="mpnb-control", daemon=True)
         self.environment: Pending | None = None  # Not yet applied.
         self.code: Pending | None = None
         self.fresh_root = False
@@ -40,7 +41,6 @@ class Loop:
         self.last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
 
     def run(self) -> int:
-        threading.Thread(target=self._take_control, name="mpnb-control", daemon=True).start()
         try:
             self._serve()
         except SystemExit as request:
@@ -105,6 +105,8 @@ class Loop:
         # From here on a death is this item's fault, even one while its function is loading.
         position[record.POSITION] = order.first
         position[record.BATCH] = order.id
+        if len(order.items) > 1 and self.control.ident is None:  # One item is never hurried.
+            self.control.start()
         batch = Batch(self.link, order, self.encoder)
         call, star = self.prepare(order)
         position[record.POSITION] = order.first - 1

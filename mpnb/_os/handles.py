@@ -33,13 +33,27 @@ def view_of(address: int, nbytes: int, owner: object) -> memoryview:
     return memoryview(window).cast("B")[:nbytes]
 
 
+def _place_for(size: int) -> int | None:
+    """A free address that suits huge pages. It is only a hint, so another thread may take it."""
+    if size < system.HUGE_PAGE:
+        return None
+    room = size + system.HUGE_PAGE
+    start = libc.mmap(None, room, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if start == -1:
+        return None
+    libc.munmap(start, room)
+    return int(start + -start % system.HUGE_PAGE)
+
+
 class Mapping:
     """A writable mapping, unmapped when dropped. It keeps its file and the file's locks alive."""
 
     address = 0
 
     def __init__(self, fd: int, offset: int, size: int, flags: int) -> None:
-        address = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+        address = libc.mmap(
+            _place_for(size), size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset
+        )
         if address == -1:
             reason = os.strerror(ctypes.get_errno())
             raise MemoryError(

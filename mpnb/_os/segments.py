@@ -220,9 +220,15 @@ class _Allocator:
 
 
 def _write(block: Block, address: int) -> None:
-    """Fill new pages with `write`, which is twice as fast as faulting them in."""
+    """Fill a new segment: huge pages, and then `write`, which is twice as fast as page faults."""
     source = view_of(address, block.nbytes, None)
     done = 0
+    while block.nbytes - done >= system.HUGE_PAGE:
+        target = block.handle.address() + done
+        if not system.make_huge(block.handle.fd, done, target):
+            break
+        ctypes.memmove(target, address + done, system.HUGE_PAGE)
+        done += system.HUGE_PAGE
     while done < block.nbytes:
         done += os.pwrite(block.handle.fd, source[done : done + (1 << 30)], done)
 

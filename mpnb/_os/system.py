@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import fcntl
+import functools
 import math
 import mmap
 import os
@@ -25,6 +26,10 @@ MAP_POPULATE = mmap.MAP_POPULATE if LINUX else 0
 RECEIVE_FLAGS = int(socket.MSG_CMSG_CLOEXEC) if LINUX else 0
 SEND_FLAGS = int(socket.MSG_NOSIGNAL) if LINUX else 0
 
+HUGE_PAGE = 2 << 20
+
+_MADV_COLLAPSE = 25
+_HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _libc = ctypes.CDLL(None, use_errno=True)
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -60,6 +65,26 @@ def reopen(fd: int) -> int | None:
         return os.open(f"/proc/self/fd/{fd}", os.O_RDWR)
     except OSError:
         return None
+
+
+def make_huge(fd: int, offset: int, address: int) -> bool:
+    """Put a huge page under a new part of a memory file that is mapped at `address` (Linux 6.1).
+
+    It is twice as quick to fill as small ones, and thirty times as quick to map and unmap.
+    """
+    if not _may_use_huge_pages():
+        return False
+    os.pwrite(fd, b"\0", offset)  # The kernel refuses a range with no page in it.
+    return not _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(HUGE_PAGE), _MADV_COLLAPSE)
+
+
+@functools.cache
+def _may_use_huge_pages() -> bool:
+    """The kernel would grant them even where the administrator has turned them off."""
+    try:
+        return LINUX and "[never]" not in _HUGE_PAGE_SETTING.read_text()
+    except OSError:
+        return False
 
 
 def die_with(lifeline: int) -> None:

@@ -80,6 +80,11 @@ class Restored:
         """The root as it was sent, unless it shares objects with globals and so lasts like one."""
         return self.root if self._root_wire is None else _load(self._root_wire)
 
+    def root_is_within(self, nbytes: int) -> bool:
+        """Whether `fresh_root` reads only a pickle of at most this size."""
+        wire = self._root_wire
+        return wire is not None and wire[1] is None and len(wire[0]) <= nbytes
+
     def _apply(self, imports: list[str], absent: list[Key]) -> None:
         for module in imports:
             with contextlib.suppress(ImportError):  # Some are entered in sys.modules by hand.

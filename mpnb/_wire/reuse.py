@@ -19,6 +19,7 @@ from typing import Any
 from mpnb._os.handles import view_of
 from mpnb._wire.encoder import Encoder, Travel
 from mpnb._wire.glossary import LEARN_AFTER, Glossary
+from mpnb._wire.restore import Restored
 
 LARGE_PICKLE = 2048  # Bytes.
 _CHECK_SHARE = 0.1  # Of the worker's time.
@@ -64,8 +65,9 @@ class Reused:
     Once it is found changed, every item gets a fresh one.
     """
 
-    def __init__(self, load: Callable[[], Any]) -> None:
-        self._load = load
+    def __init__(self, restored: Restored) -> None:
+        self._load: Callable[[], Any] = restored.fresh_root
+        self._is_small = restored.root_is_within(LARGE_PICKLE)
         self._copy: Any = None
         self._fingerprint: object = None
         self._uses = 0
@@ -78,7 +80,7 @@ class Reused:
             self._copy = self._load()
             self._fingerprint = _fingerprint(self._copy)
         elif self._fingerprint is None:
-            if self._uses == LEARN_AFTER:
+            if self._uses == LEARN_AFTER and self._is_small:
                 self._load = _quicker(self._load)
             return self._load()
         elif (now := time.monotonic()) >= self._check_at or index // span != self._last_span:
@@ -94,11 +96,10 @@ def _quicker(load: Callable[[], Any]) -> Callable[[], Any]:
     """The same copies of a small object, without finding its function and class each time."""
     with contextlib.suppress(Exception):
         sample, encoder = load(), Encoder(Travel.STARTED)
-        if sample is not load():
-            glossary = Glossary(encoder, sample)
-            data, table = encoder.pack(sample, glossary)
-            if len(data) < LARGE_PICKLE and not (table or encoder.handles):
-                return functools.partial(pickle.loads, data, buffers=glossary.words)
+        glossary = Glossary(encoder, sample)
+        data, table = encoder.pack(sample, glossary)
+        if not (table or encoder.handles):
+            return functools.partial(pickle.loads, data, buffers=glossary.words)
     return load
 
 

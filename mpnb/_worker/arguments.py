@@ -57,7 +57,7 @@ class Arguments:
             assert self._order.extras
             restored = restore.Restored(self._order.extras[extra])
             self._extra = extra, restored
-            self._common = reuse.Reused(restored.fresh_root) if restored.root else None
+            self._common = reuse.Reused(restored) if restored.root else None
         value = self._words.unpack(data, self._arrivals(table) if table else ())
         if not (extra and self._common):
             return value

@@ -139,7 +139,7 @@ class Loop:
         if not (order.any_packed or order.seed or self.fresh_root):
             return restored.root, star
 
-        function = self.function = self.function or reuse.Reused(restored.fresh_root)
+        function = self.function = self.function or reuse.Reused(restored)
         self.arguments.begin(order)
         load, position = self.arguments.load, self.link.record
         seeded, is_apply = order.seed, order.style == "apply"

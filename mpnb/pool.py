@@ -15,7 +15,7 @@ from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.streams import IMapIterator, StreamCall
 from mpnb._engine.transport import transport_for
 from mpnb._engine.waiting import can_wait
-from mpnb._wire.plain import are_atoms, as_sequence
+from mpnb._wire.plain import as_sequence
 from mpnb.status import Status
 
 if TYPE_CHECKING:
@@ -390,19 +390,19 @@ class Pool:
                 group = engine.group = ApplyCalls(engine, code, options, background)
                 group.number = self._call_count
                 engine.history.open(group.tally)
-            result = shortcut.NOT_TAKEN
-            if not (background or kwargs) and options is _DEFAULTS and are_atoms(args):
-                result = shortcut.apply(group, args, self)
+            item, result = group.prepare(args, kwargs), shortcut.NOT_TAKEN
+            if not background and options is _DEFAULTS:
+                result = shortcut.apply(group, item, self)
             if result is shortcut.NOT_TAKEN:
                 try:
-                    result = group.add(args, kwargs, callback, error_callback)
+                    result = group.add(item, callback, error_callback)
                 finally:
                     engine.driver.call_when_awake(engine.submit, group, self)
                 if not engine.all_busy or group.tally.total == 1:
                     engine.driver.wake()
             self._call_count += 1
         widgets.watch(self, self._show)
-        return result
+        return result.unpack() if type(result) is shortcut.Packed else result
 
     def _map(
         self,

@@ -27,16 +27,16 @@ class ApplyCalls(Call):
         self._numbered = 0
         self.tally.total = 0
 
-    def add(
-        self, args: tuple[Any, ...], kwargs: Any, callback: Callback, error_callback: Callback
-    ) -> AsyncResult[Any]:
-        """In the caller's thread, under the pool's lock."""
+    def prepare(self, args: tuple[Any, ...], kwargs: Any) -> Any:
+        """Like `add`, in the caller's thread, under the pool's lock."""
+        if not kwargs and are_atoms(args):
+            return args
+        subject = f"`{self.tally.name}` was called with (args, kwargs)"
+        return self.packer.pack((args, dict(kwargs or {})), subject)
+
+    def add(self, item: Any, callback: Callback, error_callback: Callback) -> AsyncResult[Any]:
         result: AsyncResult[Any] = AsyncResult(self, callback, error_callback)
-        if kwargs or not are_atoms(args):
-            subject = f"`{self.tally.name}` was called with (args, kwargs)"
-            result._item = self.packer.pack((args, dict(kwargs or {})), subject)
-        else:
-            result._item = args
+        result._item = item
         if not self.tally.background:
             result._caller = threading.get_ident()
         self.tally.total += 1  # type: ignore[operator]

@@ -194,7 +194,7 @@ class Packer:
         return item._replace(original=original, wire=wire, extra=common.extra)
 
     def ship(self, items: Sequence[Any]) -> Shipment:
-        """The wire form of items that are each plain or packed. For the driver's thread."""
+        """The wire form of items that are each plain or packed."""
         words, sample = self._words
         wires = [item.wire if type(item) is Item else item for item in items]
         handles: dict[Handle, None] = {}

@@ -6,6 +6,7 @@ import os
 import select
 import signal
 import socket
+import time
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -15,6 +16,8 @@ from mpnb._os.channel import Channel, Delivery, Message
 from mpnb._os.handles import Handle
 from mpnb._os.server import NUMBER
 from mpnb._worker.profile import Profile
+
+_STAY_AWAKE_SECONDS = 0.0002  # Going to sleep and being woken would add a sixth to a quick call.
 
 
 class Listener(Protocol):
@@ -161,7 +164,9 @@ class LocalLink:
         for message, handles in deliveries:
             self._listener.on_message(message, handles)
 
-    def exchange(self, message: Message, seconds: float) -> list[Delivery]:
+    def exchange(
+        self, message: Message, handles: Sequence[Handle], seconds: float
+    ) -> list[Delivery]:
         """Send, and return what comes back within a time, without waking the driver.
 
         Output that waits in the pipes is marked by one more, empty, message.
@@ -169,13 +174,21 @@ class LocalLink:
         fd = self._channel.socket.fileno()
         self._driver.mute(fd, True)
         try:
-            self.send(message)
-            heard = self._channel.receive() if self._reply_poller.poll(seconds * 1000) else []
+            self.send(message, handles)
+            heard = self._channel.receive() if self._await_reply(seconds) else []
         except (EOFError, BlockingIOError):
             heard = []  # The driver will meet the end in its turn.
         finally:
             self._driver.mute(fd, False)
         return [(("bytes", 1, b""), ()), *heard] if self._pipe_poller.poll(0) else heard
+
+    def _await_reply(self, seconds: float) -> bool:
+        poll, awake_until = self._reply_poller.poll, time.monotonic() + _STAY_AWAKE_SECONDS
+        while time.monotonic() < awake_until:
+            if poll(0):
+                return True
+            os.sched_yield()  # The child may need this core.
+        return bool(poll(seconds * 1000))
 
     def _read_pipes(self) -> None:
         for fd, _ in self._pipe_poller.poll(0):

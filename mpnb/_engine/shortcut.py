@@ -1,30 +1,61 @@
 """A quick blocking `apply`, made by the calling thread while the driver sleeps.
 
 Waking the driver, and being woken by it, takes longer than such a call. The worker gets an
-ordinary batch. If anything but a prompt, plain result comes back, the driver takes that batch
+ordinary batch. If anything but a prompt result comes back, the driver takes that batch
 over as though it had sent it.
 """
 
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from mpnb._engine.applies import ApplyCalls
-from mpnb._engine.items import Shipment
+from mpnb._engine.calls import Tally
+from mpnb._engine.items import Item, Shipment
 from mpnb._engine.jobs import State
 from mpnb._engine.link import LocalLink
 from mpnb._engine.worker import Worker
 from mpnb._os.channel import Delivery
+from mpnb._os.handles import Handle
+from mpnb._wire import diagnose, failures
+from mpnb._wire.encoder import unpack
+from mpnb._wire.plain import Boxed
 
 _QUICK_SECONDS = 0.002
+_MAX_BYTES = 1 << 16  # More might not fit the socket at once.
 
 NOT_TAKEN: Any = object()
 
 
-def apply(group: ApplyCalls, args: tuple[Any, ...], pool: object) -> Any:
-    """The result, an `AsyncResult` to wait for, or NOT_TAKEN. Call it under the pool's lock."""
+class Packed(NamedTuple):
+    """A result for the caller to unpack once it holds no lock, since that runs the user's code."""
+
+    wire: Boxed
+    handles: Sequence[Handle]
+    tally: Tally
+
+    def unpack(self) -> Any:
+        __tracebackhide__ = True
+        try:
+            return unpack(self.wire[:2])
+        except Exception as error:
+            self.tally.done -= 1
+            self.tally.failed += 1
+            problem = diagnose.unloadable("the task's result", error)
+        raise failures.annotate(problem, f"Raised for a call of `{self.tally.name}`")
+
+
+def apply(group: ApplyCalls, item: Any, pool: object) -> Any:
+    """The result, `Packed`, an `AsyncResult`, or NOT_TAKEN. Call it under the pool's lock."""
     engine, seconds = group.engine, group.item_seconds
     driver, scheduler = engine.driver, engine.scheduler
     if seconds is None or seconds > _QUICK_SECONDS or not driver.is_idle():
+        return NOT_TAKEN
+    if type(item) is not Item:
+        shipment = Shipment([item])
+    elif item.error is None and len(item.wire[0]) < _MAX_BYTES:
+        shipment = group.packer.ship([item])
+    else:
         return NOT_TAKEN
     with driver.turn_lock:
         worker = engine.workers[0]
@@ -43,11 +74,11 @@ def apply(group: ApplyCalls, args: tuple[Any, ...], pool: object) -> Any:
         # If this is cut short, nobody knows what the worker has been told.
         driver.left_undone = lambda: scheduler.kill(worker.seat)
         try:
-            order = worker.order(group, batch_id, group.fed, Shipment([args]))
-            heard = link.exchange(order, _QUICK_SECONDS)
-            value = _plain_result(heard)
+            order = worker.order(group, batch_id, group.fed, shipment)
+            heard = link.exchange(order, shipment.handles, _QUICK_SECONDS)
+            value = _result(heard, group)
             if value is NOT_TAKEN:
-                value = group.add(args, None, None, None)
+                value = group.add(item, None, None)
                 driver.call_first(_take_over, group, worker, batch_id, started, heard, pool)
             else:
                 _count(group, worker, started)
@@ -58,11 +89,11 @@ def apply(group: ApplyCalls, args: tuple[Any, ...], pool: object) -> Any:
         return value
 
 
-def _plain_result(heard: list[Delivery]) -> Any:
+def _result(heard: list[Delivery], group: ApplyCalls) -> Any:
     if len(heard) == 1 and heard[0][0][0] == "results":
-        _, _, _, final, values, any_packed, failed, *_ = heard[0][0]
-        if final and len(values) == 1 and not (any_packed or failed):
-            return values[0]
+        _, _, _, final, values, any_packed, failed, definitions, _ = heard[0][0]
+        if final and len(values) == 1 and not (failed or definitions):
+            return Packed(values[0], heard[0][1], group.tally) if any_packed else values[0]
     return NOT_TAKEN
 
 
@@ -71,6 +102,7 @@ def _count(group: ApplyCalls, worker: Worker, started: float) -> None:
     tally.total += 1  # type: ignore[operator]
     tally.done += 1
     worker.items_done += 1
+    worker.needs_rest = True
     tally.finished = worker.progressed = now = time.monotonic()
     group.engine.history.add_span((0, group.id, group.fed, 1, started, now, "done"))
 

@@ -47,7 +47,7 @@ class Worker:
         self.code: Code | None = None
         self.stale_globals: list[str] = []
         self._environment: Environment | None = None
-        self._needs_rest = False
+        self.needs_rest = False
         self._last_job = 0
 
     def begin(self, link: Link, initializer: Code, payload: bytes | None, seed: int | None) -> None:
@@ -78,7 +78,7 @@ class Worker:
             self.monitor.clear_curves()
         link.send(self.order(call, batch.id, batch.first, shipment), shipment.handles)
         self.progressed = batch.sent
-        self._needs_rest = True
+        self.needs_rest = True
         return batch.first + len(shipment.wires)
 
     def order(self, call: Call, batch_id: int, first: int, shipment: items.Shipment) -> Message:
@@ -112,9 +112,9 @@ class Worker:
 
     def rest(self) -> None:
         """Have an idle worker let go of the last job's memory, and of stale globals."""
-        if self.link and (self._needs_rest or self.stale_globals):
+        if self.link and (self.needs_rest or self.stale_globals):
             self.link.send(("rest", self.stale_globals))
-            self.code, self.stale_globals, self._needs_rest = None, [], False
+            self.code, self.stale_globals, self.needs_rest = None, [], False
 
     def _send_environment(self, environment: Environment) -> None:
         assert self.link

@@ -34,7 +34,7 @@ def view_of(address: int, nbytes: int, owner: object) -> memoryview:
 
 
 def _place_for(size: int) -> int | None:
-    """A free address that suits huge pages. It is only a hint, so another thread may take it."""
+    """A free address that suits huge pages. It is only a hint: another thread may take it."""
     if size < system.HUGE_PAGE:
         return None
     room = size + system.HUGE_PAGE

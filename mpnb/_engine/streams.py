@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from mpnb._engine import items
-from mpnb._engine.backlog import GONE, Backlog
+from mpnb._engine.backlog import Backlog
 from mpnb._engine.calls import Call, Options
 from mpnb._engine.code import Code
 from mpnb._engine.waiting import Bell
@@ -24,6 +24,7 @@ _AHEAD_SECONDS = 0.1
 _AHEAD_ITEMS_PER_WORKER = 64
 _MAX_AHEAD_ITEMS = 1 << 16
 _MAX_AHEAD_BYTES = 256 << 20
+_MAX_READ_BYTES = _MAX_AHEAD_BYTES // 4
 _NUMBERS = frozenset({int, float})
 
 
@@ -76,7 +77,9 @@ class StreamCall(Call):
         while self.has_room.wait_until(lambda: self._room(count)) and not self.stopped:  # noqa: B023
             goal, start, nbytes = count + max(1, self._room(count)), count, 0
             for item in itertools.islice(self._source, goal - count):
-                if type(item) not in _NUMBERS:
+                if type(item) is str:
+                    nbytes += len(item)
+                elif type(item) not in _NUMBERS:
                     # At once, since a generator may go on to change what it has yielded.
                     item = self.packer.prepare(item)
                     nbytes += items.weight(item)
@@ -87,7 +90,7 @@ class StreamCall(Call):
                         return
                     self._announced = True
                     self.engine.driver.call(self.engine.feed, self)
-                if nbytes > _MAX_AHEAD_BYTES // 4:  # The items have grown, so the window shrinks.
+                if nbytes > _MAX_READ_BYTES:  # The items have grown, so the window shrinks.
                     self._item_bytes = nbytes / (count - start)
                     break
             else:
@@ -170,7 +173,7 @@ class IMapIterator(Iterator[T], Generic[T]):
     def __init__(self, call: StreamCall, pool: object) -> None:
         self._call = call
         self._pool = pool
-        self._run: deque[Any] = deque()
+        self._run: deque[T] = deque()  # Never a failure, which is always a run of its own.
         self._lock = threading.Lock()
 
     def __iter__(self) -> Self:
@@ -178,14 +181,11 @@ class IMapIterator(Iterator[T], Generic[T]):
         return self
 
     def __next__(self) -> T:
-        __tracebackhide__ = True
         try:
-            value = self._run.popleft()
+            return self._run.popleft()
         except IndexError:
-            value = GONE
-        if value is GONE:
-            return self.next()
-        return value if type(value) is not _Raise else self._raise(value)  # type: ignore[no-any-return]
+            __tracebackhide__ = True
+        return self.next()
 
     def next(self, timeout: float | None = None) -> T:
         """The next result. `multiprocessing.TimeoutError` if none comes within `timeout`."""
@@ -208,9 +208,11 @@ class IMapIterator(Iterator[T], Generic[T]):
             with self._lock:  # Only readers take it.
                 over = call.over
                 if not self._run and call.output:
-                    self._run += (run := call.output.popleft())
-                    call.taken += len(run)
+                    call.taken += len(run := call.output.popleft())
                     call.has_room.ring()
+                    if type(run[0]) is _Raise:
+                        return run[0]
+                    self._run += run
                 with contextlib.suppress(IndexError):
                     return self._run.popleft()
                 if over and not call.output:

@@ -40,8 +40,10 @@ class World:
 
     def hurry(self, batch, cut):
         state = self.running[batch.seat]
-        if cut and self.random.random() < 0.8:  # A worker that holds the GIL does not hear it.
-            state[2] = state[1] + 1
+        if self.random.random() < 0.8:  # A worker that holds the GIL does not hear it.
+            chunk = 1 if cut else batch.job.chunksize
+            begun = max(0 if cut else 1, state[1] + 1 - batch.first)
+            state[2] = min(state[2], batch.first + -(-begun // chunk) * chunk)
 
     def position(self, batch):
         return self.running[batch.seat][1]

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from mpnb._engine.transport import Transport
-from mpnb._wire import capture, definitions, environment, units
+from mpnb._wire import capture, definitions, environment
 from mpnb._wire.capture import GLOBAL, Capture
 from mpnb._wire.definitions import MAIN
+from mpnb._wire.immutables import is_immutable
 
 _KEEP_SECONDS = 0.4
 _MAX_KEPT = 32
@@ -154,7 +155,7 @@ class CodeCache:
 
 
 def _is_constant_partial(function: Any) -> bool:
-    return type(function) is functools.partial and units.is_immutable(
+    return type(function) is functools.partial and is_immutable(
         (function.func, *function.args, *function.keywords.values())
     )
 

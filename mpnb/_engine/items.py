@@ -9,7 +9,7 @@ from mpnb._engine.code import Code, CodeCache, Extra
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, reuse
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
-from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary
+from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary, learn
 from mpnb._wire.plain import NOT_PLAIN, Boxed, are_atoms, plain
 from mpnb._wire.regions import Table
 from mpnb.errors import SerializationError
@@ -28,6 +28,10 @@ class Item(NamedTuple):
     extra: Extra | None = None
     error: BaseException | None = None  # It goes to a worker all the same, to fail in its turn.
     kept: object = None
+
+    @property
+    def pickle_bytes(self) -> int:
+        return len(self.wire.data if isinstance(self.wire, Boxed) else self.wire)
 
 
 TAKEN_AWAY = Item(None, _FAILED, error=RuntimeError("the list of items shrank during the map"))
@@ -65,7 +69,8 @@ class Packer:
         self._previous: object = None  # The next item often holds the same large array.
         self._packed_count = 0
         self._glossary: Glossary | None = None
-        self._words: tuple[list[Any], Item | None] = [], None  # And the item that they come from.
+        self._words: list[str | Boxed] = []
+        self._words_extra: Extra | None = None
 
     def prepare(self, original: Any) -> Any:
         """An item as it is now: a plain value, or an `Item`."""
@@ -107,18 +112,22 @@ class Packer:
         if self._recheck or self._common:
             return
         encoder = self._cache.transport.item_encoder()
-        glossary, wires = Glossary(encoder, sample.original), []
-        for word in glossary.words:
+        glossary = learn(encoder, sample.original)
+
+        def box(word: Any) -> Boxed:
             encoder.forget()
-            wire = word if type(word) is str else encoder.pack(word)[0]
-            extra = sample.extra.id if sample.extra and encoder.definitions else None
-            wires.append(wire if wire is word else Boxed(wire, None, extra))
-        self._words = wires, Item(None, _FAILED, extra=sample.extra)
+            data, _ = encoder.pack(word)
+            return Boxed(
+                data, None, sample.extra.id if sample.extra and encoder.definitions else None
+            )
+
+        self._words_extra = sample.extra
+        self._words = [word if type(word) is str else box(word) for word in glossary.words]
         self._glossary = glossary
 
     def _extra(self, needed: dict[int, Any]) -> Extra | None:
-        if (sample := self._words[1]) and sample.extra:  # The pickle may use these without a trace.
-            needed = sample.extra.captured.definitions | needed
+        if self._words_extra:  # The pickle may use these without a trace.
+            needed = self._words_extra.captured.definitions | needed
         tokens = frozenset(needed.keys() - self._code.captured.definitions.keys())
         if not tokens:
             return None
@@ -148,7 +157,7 @@ class Packer:
         if parts and common and common.is_in(parts):
             return (common.extra and self._pack_rest(original, common)) or self.prepare(original)
         item = self.prepare(original)
-        if parts and type(item) is Item and len(item.wire[0]) >= reuse.LARGE_PICKLE:
+        if parts and type(item) is Item and item.pickle_bytes >= reuse.LARGE_PICKLE:
             pairs = enumerate(zip(parts, self._last_parts, strict=False))
             repeated = {
                 place: part
@@ -195,17 +204,14 @@ class Packer:
 
     def ship(self, items: Sequence[Any]) -> Shipment:
         """The wire form of items that are each plain or packed."""
-        words, sample = self._words
+        words = self._words  # First, since imap's thread may be learning them.
         wires = [item.wire if type(item) is Item else item for item in items]
-        handles: dict[Handle, None] = {}
-        extras: dict[int, bytes] = {}
-        for item in [i for i in (*items, sample) if type(i) is Item and (i.handles or i.extra)]:
-            for handle in item.handles:
-                handles[handle] = None
-            if item.extra and item.extra.id not in extras:
-                extras[item.extra.id] = item.extra.captured.payload
-                handles.update(dict.fromkeys(item.extra.captured.handles))
-        return Shipment(wires, True, extras, words, list(handles))
+        laden = [item for item in items if type(item) is Item and (item.handles or item.extra)]
+        extras = dict.fromkeys(filter(None, [self._words_extra, *(item.extra for item in laden)]))
+        handles = [handle for item in laden for handle in item.handles]
+        handles += [handle for extra in extras for handle in extra.captured.handles]
+        payloads = {extra.id: extra.captured.payload for extra in extras}
+        return Shipment(wires, True, payloads, words, list(dict.fromkeys(handles)))
 
 
 def weight(value: Any) -> int:

@@ -53,7 +53,7 @@ def apply(group: ApplyCalls, item: Any, pool: object) -> Any:
         return NOT_TAKEN
     if type(item) is not Item:
         shipment = Shipment([item])
-    elif item.error is None and len(item.wire[0]) < _MAX_BYTES:
+    elif item.error is None and item.pickle_bytes < _MAX_BYTES:
         shipment = group.packer.ship([item])
     else:
         return NOT_TAKEN

@@ -41,12 +41,18 @@ class Watch:
         _ioctl(faults, _REGISTER, start, stop - start, _REGISTER_MODE, 0)
         _ioctl(faults, _PROTECT, start, stop - start, _PROTECT_MODE)
 
+    def ends(self, address: int, nbytes: int) -> list[tuple[int, int]]:
+        """The spans of the watched range that the caller must compare, before `is_untouched`.
+
+        They are the parts beyond whole pages, and the first byte of those.
+        """
+        return [(0, self.start - address + 1), (self.stop - address, nbytes)]
+
     def is_untouched(self) -> bool:
         """True only if the pages surely hold what they held when the watch began."""
         if not self._active:
             return False
-        # A write to a protected page is a fault, and so is this read if the range was mapped anew.
-        ctypes.c_char.from_address(self.start).value  # noqa: B018
+        # A write to a protected page is a fault. So is the caller's read, if it was mapped anew.
         usage = resource.getrusage(resource.RUSAGE_SELF)
         fault_count = usage.ru_minflt + usage.ru_majflt
         if fault_count == self._fault_count:
@@ -73,7 +79,7 @@ class Watch:
 
 
 def watch(address: int, nbytes: int) -> Watch | None:
-    """Watch the whole pages within a range. The ends beyond them are the caller's to check."""
+    """Watch the whole pages within a range."""
     start = address + -address % mmap.PAGESIZE
     stop = (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     files = _files()

@@ -16,19 +16,17 @@ from mpnb._wire.restore import Restored
 _MUTABLE = (list, dict)
 
 
-def all_settings() -> dict[str, settings.Setting]:
-    global _with_torch
+def _all_settings() -> dict[str, settings.Setting]:
     # Checking an attribute too, since another thread may be halfway through the import.
-    if _with_torch is None and hasattr(sys.modules.get("torch"), "compile"):
-        _with_torch = settings.PYTHON | settings.torch_settings()
-    return _with_torch or settings.PYTHON
+    has_torch = hasattr(sys.modules.get("torch"), "compile")
+    return settings.PYTHON | settings.torch_settings() if has_torch else settings.PYTHON
 
 
 class Environment:
     """One state of the surroundings, ready to send."""
 
     def __init__(self, earlier: "Environment | None") -> None:
-        table = all_settings()
+        table = _all_settings()
         self._probes = [setting.probe for setting in table.values()]
         self._module_count = len(sys.modules)
         self._seen = [
@@ -102,7 +100,7 @@ def apply(payload: bytes, handles: Sequence[Handle]) -> None:
     table = settings.PYTHON
     if "dtype" in values:
         importlib.import_module("torch")
-        table = all_settings()
+        table = _all_settings()
     for name, value in values.items():
         setting = table[name]
         if name in _written:
@@ -123,7 +121,6 @@ def apply(payload: bytes, handles: Sequence[Handle]) -> None:
     overlays.update_loaded()
 
 
-_with_torch: dict[str, settings.Setting] | None = None
 _latest: Environment | None = None
 _written: dict[str, Any] = {}
 _held: object = None

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from mpnb._wire.encoder import Encoder, is_rebuilder
+from mpnb._wire.immutables import is_immutable
 from mpnb._wire.regions import Arrival
-from mpnb._wire.units import is_immutable
 
 LEARN_AFTER = 16  # Pickles. For fewer, making a glossary costs more than it saves.
 MAX_SAMPLE_BYTES = 2048
@@ -23,19 +23,24 @@ _MAX_WORDS = 24  # Each adds a little to every pickle.
 class Glossary:
     """The sender's side. `Encoder.pack` takes it."""
 
-    def __init__(self, encoder: Encoder, sample: object) -> None:
-        try:
-            reached = list(encoder.visit(sample))
-            code = [each for each in reached if callable(each) and is_immutable(each)]
-            own_names = set(map(id, encoder.visit(code)))
-        except Exception:
-            reached, code, own_names = [], [], set()
-        names = [each for each in reached if type(each) is str and id(each) not in own_names]
-        self.words = [*code, *filter(str.isidentifier, names)][:_MAX_WORDS]
-        self.opening = bytearray((pickle.NEXT_BUFFER + pickle.MEMOIZE) * len(self.words))
+    def __init__(self, words: list[Any]) -> None:
+        self.words = words
+        self.opening = bytearray((pickle.NEXT_BUFFER + pickle.MEMOIZE) * len(words))
         holder = pickle.Pickler(io.BytesIO())
-        holder.memo = {id(word): (place, word) for place, word in enumerate(self.words)}
+        holder.memo = {id(word): (place, word) for place, word in enumerate(words)}
         self.memo = holder.memo  # In this form it is copied at the speed of C.
+
+
+def learn(encoder: Encoder, sample: object) -> Glossary:
+    """A glossary for objects like this one."""
+    try:
+        reached = list(encoder.visit(sample))
+        code = [each for each in reached if callable(each) and is_immutable(each)]
+        own_names = set(map(id, encoder.visit(code)))
+    except Exception:
+        return Glossary([])
+    names = [each for each in reached if type(each) is str and id(each) not in own_names]
+    return Glossary([*code, *filter(str.isidentifier, names)][:_MAX_WORDS])
 
 
 class Words:
@@ -57,7 +62,7 @@ class Words:
         """Whether unpacking surely runs no code but mpnb's own, as for tensors and arrays."""
         return self._inert and pickle.STACK_GLOBAL not in data
 
-    def unpack(self, data: bytes, arrivals: Sequence[Arrival] = ()) -> Any:
+    def unpack(self, data: bytes | bytearray, arrivals: Sequence[Arrival] = ()) -> Any:
         if type(data) is not bytearray:  # It was packed without the glossary.
             return pickle.loads(data, buffers=arrivals)
         if self._broken:

@@ -214,7 +214,8 @@ class Watched:
         with contextlib.suppress(Exception):
             if _is_plain(value):
                 unit = self.units[path] = Unit(value, {})
-                if unit.mutable and _is_builtin_data(value):
+                is_small = len(unit.packed[0]) < units.OUTLINE_FROM
+                if unit.mutable and is_small and _is_builtin_data(value):
                     self._data.append(value)
                 elif unit.mutable:
                     self.checks.append(functools.partial(unit.matches, value))

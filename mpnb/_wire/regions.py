@@ -55,8 +55,11 @@ class Snapshot:
 
     def equals(self, address: int, lasting: bool) -> bool:
         """`lasting` says that the original stays at this address, and so can be watched."""
-        if self._watch and lasting and self._watch.is_untouched():
-            return all(now.tobytes() == then for now, then in self._ends)
+        if self._watch and lasting:
+            if not all(then.startswith(now) for now, then in self._ends):
+                return False
+            if self._watch.is_untouched():
+                return True
         nbytes, copy = self.block.nbytes, self.block.address()
         self._comparisons += 1
         # Before the comparison, so that no write can come between the two.
@@ -65,10 +68,9 @@ class Snapshot:
         if libc.memcmp(copy, address, nbytes):
             return False
         if watch:
-            ends = (0, watch.start - address), (watch.stop - address, nbytes)
             self._ends = [
                 (view_of(address + a, b - a, None), ctypes.string_at(copy + a, b - a))
-                for a, b in ends
+                for a, b in watch.ends(address, nbytes)
             ]
             self._watch = watch
         return True

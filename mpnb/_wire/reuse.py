@@ -18,7 +18,7 @@ from typing import Any
 
 from mpnb._os.handles import view_of
 from mpnb._wire.encoder import Encoder, Travel
-from mpnb._wire.glossary import LEARN_AFTER, Glossary
+from mpnb._wire.glossary import LEARN_AFTER, learn
 from mpnb._wire.restore import Restored
 
 LARGE_PICKLE = 2048  # Bytes.
@@ -96,7 +96,7 @@ def _quicker(load: Callable[[], Any]) -> Callable[[], Any]:
     """The same copies of a small object, without finding its function and class each time."""
     with contextlib.suppress(Exception):
         sample, encoder = load(), Encoder(Travel.STARTED)
-        glossary = Glossary(encoder, sample)
+        glossary = learn(encoder, sample)
         data, table = encoder.pack(sample, glossary)
         if not (table or encoder.handles):
             return functools.partial(pickle.loads, data, buffers=glossary.words)

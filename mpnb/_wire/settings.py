@@ -1,6 +1,7 @@
 """Process-wide settings that follow the notebook: how to read each, and how to write it."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -102,6 +103,7 @@ PYTHON = {
 }
 
 
+@functools.cache
 def torch_settings() -> dict[str, Setting]:
     import numpy as np
     import torch

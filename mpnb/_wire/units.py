@@ -4,13 +4,11 @@ import abc
 import collections
 import contextlib
 import enum
+import functools
 import hashlib
-import logging
 import operator
-import pathlib
 import pickle
 import pkgutil
-import re
 import sys
 import types
 from collections.abc import Callable, Collection, Mapping
@@ -19,49 +17,15 @@ from typing import Any, NamedTuple
 from mpnb._os import segments
 from mpnb._wire import definitions
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
+from mpnb._wire.immutables import is_immutable
+from mpnb._wire.tables import Outline
 
 Check = Callable[[], bool]
 
 _SPILL_FROM = 1 << 16
-_IMMUTABLE = (
-    *definitions.KINDS,
-    types.ModuleType,
-    enum.Enum,
-    range,
-    pathlib.PurePath,
-    re.Pattern,
-    logging.Logger,
-    property,
-    staticmethod,
-    classmethod,
-    types.GenericAlias,
-)
-_IMMUTABLE_PACKAGES = {"typing", "dataclasses"}
-_IMMUTABLE_NAMES = {
-    "ScriptFunction",
-    "dtype",
-    "device",
-    "ufunc",
-    "Size",
-    "_tuplegetter",
-    "_ArrayFunctionDispatcher",
-}
+OUTLINE_FROM = 1 << 11  # Bytes of pickle.
+_OUTLINE_AFTER = 3  # Comparisons. Making one costs about as much as these did.
 _MUTABLE = (list, dict, set, bytearray, collections.deque)
-
-
-def is_immutable(value: Any) -> bool:
-    """Whether a value can change only by being replaced. Definitions have units of their own."""
-    kind = type(value)
-    if kind in ATOMS or isinstance(value, _IMMUTABLE):
-        return True
-    if kind is tuple or kind is frozenset:
-        return set(map(type, value)) <= ATOMS or all(map(is_immutable, value))
-    if kind is types.BuiltinFunctionType:
-        return value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)
-    package = str(kind.__module__).partition(".")[0]
-    return package in _IMMUTABLE_PACKAGES or (
-        package != "__main__" and kind.__name__ in _IMMUTABLE_NAMES
-    )
 
 
 def unchanged(mapping: Mapping[Any, Any]) -> Check:
@@ -106,6 +70,8 @@ class Unit:
         layout = _layout(value) if len(self.snapshots) == 1 else None
         self._layout = layout if layout and layout[0] == self.snapshots[0].original else None
         self._wire: Any = None
+        self._comparisons = 0
+        self._outline: Outline | None = None
         self._parts: dict[int, Any] | None = None
 
     def matches(self, value: Any) -> bool:
@@ -115,12 +81,23 @@ class Unit:
             snapshot = self.snapshots[0]
             if snapshot.equals(snapshot.original, lasting=True):
                 return True
-        if self._newer is None:
-            encoder = Encoder(Travel.STARTED, **self.options)
-            with contextlib.suppress(Exception):
-                if encoder.pack(value) == self.packed:
-                    return True
-            self._newer = encoder.snapshots  # For the unit that replaces this one.
+        if self._newer is not None:
+            return False
+        outline, new_encoder = None, functools.partial(Encoder, Travel.STARTED, **self.options)
+        with contextlib.suppress(Exception):
+            if self._outline and self._outline.matches(value):
+                return True
+            if self._outline:
+                self._outline, self._comparisons = None, 0
+            self._comparisons += 1
+            if self._comparisons == _OUTLINE_AFTER and len(self.packed[0]) >= OUTLINE_FROM:
+                outline = Outline(value, new_encoder)  # First, so that no change comes between.
+        encoder = new_encoder()
+        with contextlib.suppress(Exception):
+            if encoder.pack(value) == self.packed:
+                self._outline = outline
+                return True
+        self._outline, self._newer = None, encoder.snapshots  # For the unit that replaces this one.
         return False
 
     @property

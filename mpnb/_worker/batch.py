@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from mpnb._os import record
 from mpnb._wire import diagnose, failures, parcels
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
-from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary
+from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary, learn
 from mpnb._wire.plain import NOT_PLAIN, Boxed, plain
 from mpnb._worker import gpu, output, reporting
 from mpnb._worker.parent import Parent
@@ -123,7 +123,7 @@ class Batch:
 
     def _learn(self, sample: object) -> None:
         encoder = Encoder(Travel.RETURNED)
-        glossary = Glossary(encoder, sample)
+        glossary = learn(encoder, sample)
         self._words = [w if type(w) is str else encoder.pack(w)[0] for w in glossary.words]
         self._glossary = glossary
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from mpnb._wire import environment
+from mpnb._wire import settings
 from mpnb._worker import groups, profile
 
 for module in (
@@ -20,4 +20,4 @@ for module in (
 
 groups.protect()
 profile.thread_pools()
-environment.all_settings()
+settings.torch_settings()

@@ -1,0 +1,50 @@
+"""Which values can change only by being replaced."""
+
+import enum
+import logging
+import pathlib
+import re
+import types
+from typing import Any
+
+from mpnb._wire import definitions
+from mpnb._wire.encoder import ATOMS
+
+_IMMUTABLE = (
+    *definitions.KINDS,
+    types.ModuleType,
+    enum.Enum,
+    range,
+    pathlib.PurePath,
+    re.Pattern,
+    logging.Logger,
+    property,
+    staticmethod,
+    classmethod,
+    types.GenericAlias,
+)
+_IMMUTABLE_PACKAGES = {"typing", "dataclasses"}
+_IMMUTABLE_NAMES = {
+    "ScriptFunction",
+    "dtype",
+    "device",
+    "ufunc",
+    "Size",
+    "_tuplegetter",
+    "_ArrayFunctionDispatcher",
+}
+
+
+def is_immutable(value: Any) -> bool:
+    """A definition counts, since what it holds has units of its own."""
+    kind = type(value)
+    if kind in ATOMS or isinstance(value, _IMMUTABLE):
+        return True
+    if kind is tuple or kind is frozenset:
+        return set(map(type, value)) <= ATOMS or all(map(is_immutable, value))
+    if kind is types.BuiltinFunctionType:
+        return value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)
+    package = str(kind.__module__).partition(".")[0]
+    return package in _IMMUTABLE_PACKAGES or (
+        package != "__main__" and kind.__name__ in _IMMUTABLE_NAMES
+    )

@@ -1,0 +1,283 @@
+"""However items and results are packed and batched, a task can't tell."""
+
+import collections
+import dataclasses
+import functools
+import os
+import pathlib
+import pickle
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+import mpnb
+from mpnb._wire.encoder import Encoder, Travel, unpack
+from mpnb._wire.plain import NOT_PLAIN, all_plain, plain
+
+MANY = 3000  # Enough for a glossary, and for batches of every size.
+
+
+def calls(pool):
+    return {
+        "map": pool.map,
+        "chunks": lambda task, items: pool.map(task, items, 7),
+        "map_async": lambda task, items: pool.map_async(task, items).get(),
+        "imap": lambda task, items: list(pool.imap(task, items)),
+    }
+
+
+HOW = pytest.mark.parametrize("how", ["map", "chunks", "map_async", "imap"])
+
+
+@HOW
+def test_objects_of_many_kinds_come_back_equal(make_pool, how):
+    @dataclasses.dataclass
+    class Config:
+        lr: float
+        layers: list
+
+    @dataclasses.dataclass
+    class Late:
+        config: Config
+
+    Point = collections.namedtuple("Point", "x y")
+    others = [
+        None,
+        b"b",
+        bytearray(b"a"),
+        [],
+        Point(1, 2),
+        pathlib.Path("a"),
+        {1},
+        Config,
+        {1: [2]},
+    ]
+    items = [Config(index, [index]) for index in range(MANY)]
+    items += [*others, Late(items[0]), np.float32(0.1), np.bool_(True), np.datetime64("2020")] * 100
+    results = calls(make_pool())[how](lambda x: x, items)
+    assert results == items and list(map(type, results)) == list(map(type, items))
+
+
+@HOW
+@pytest.mark.parametrize("item", [[0], {"a": 0}, {"a": [0]}, [[0]]], ids=str)
+def test_items_share_nothing_with_each_other(make_pool, how, item):
+    def spoil(value):
+        before = repr(value)
+        for part in (*(value.values() if isinstance(value, dict) else value), value):
+            getattr(part, "clear", int)()
+        return before
+
+    assert calls(make_pool())[how](spoil, [item] * MANY) == [repr(item)] * MANY
+
+
+def test_an_object_that_is_twice_in_an_item_or_result_stays_one(make_pool):
+    def twice(pair):
+        return pair[0] is pair[1], pair[0], pair[0]
+
+    results = make_pool().map(twice, [([index],) * 2 for index in range(MANY)])
+    assert all(same and first is second for same, first, second in results)
+
+
+@pytest.mark.parametrize("make", [list, lambda xs: [xs], lambda xs: {0: xs[0]}, torch.tensor])
+def test_a_result_is_taken_before_the_next_item_changes_it(make_pool, make):
+    kept = make([0])
+
+    def overwrite(index):
+        (kept[0] if isinstance(kept[0], list) else kept)[0] = index
+        return kept
+
+    results = make_pool().map(overwrite, range(MANY))
+    assert list(map(repr, results)) == [repr(make([index])) for index in range(MANY)]
+
+
+@pytest.mark.parametrize("side", ["argument", "result"])
+def test_a_class_that_cannot_be_loaded_fails_only_its_own_items(pool, side):
+    def enter():
+        import fractions
+
+        kind = type("OnlyHere", (), {"__module__": "fractions"})
+        return vars(fractions).setdefault("OnlyHere", kind)
+
+    def make(index):
+        return {"value": [enter() if index % 100 < 90 else None]}
+
+    try:
+        if side == "argument":
+            results = pool.map(len, list(map(make, range(MANY))), return_exceptions=True)
+        else:
+            results = pool.map(make, range(MANY), return_exceptions=True)
+    finally:
+        vars(__import__("fractions")).pop("OnlyHere", None)
+        pool.restart()
+    failed = [isinstance(each, mpnb.SerializationError) for each in results]
+    assert failed == [index % 100 < 90 for index in range(MANY)]
+    assert "OnlyHere" in str(results[2000])
+
+
+def test_a_death_while_an_item_is_unpickled_is_blamed_on_that_item(make_pool):
+    class Fatal:
+        def __reduce__(self):
+            return os._exit, (3,)
+
+    items = [[np.ones(1)] for _ in range(MANY)]
+    items[2000].append(Fatal())
+    results = make_pool().map(len, items, return_exceptions=True)
+    assert "while running item 2000" in str(results[2000])
+    assert results[2001:] == [1] * (MANY - 2001)
+
+
+def test_a_key_that_is_not_an_atom_is_not_plain():
+    """`gc.get_referents` may skip keys, but only those of `str`."""
+
+    class Name(str):
+        pass
+
+    for key in (Name("a"), (1,), frozenset()):
+        assert plain({"b": 1, key: 1}) is NOT_PLAIN
+        assert all_plain([{"b": 1}, {"b": 1, key: 1}]) is None
+
+
+def test_a_large_object_leaves_the_encoder_no_larger():
+    encoder = Encoder(Travel.RETURNED)
+    before = encoder.__sizeof__()
+    encoder.pack([[index] for index in range(100_000)])
+    assert encoder.__sizeof__() < before + 100_000
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_small_result_stays_tied_to_its_views_and_storage(order):
+    whole = torch.arange(6.0)
+    parts = [whole, whole[2:], whole.view(2, 3), whole.untyped_storage()]
+    whole, tail, table, storage = unpack(Encoder(Travel.RETURNED).pack(parts[::order]))[::order]
+    whole += 1
+    assert tail[0] == table[0, 2] == 3 and storage.data_ptr() == whole.data_ptr()
+
+
+ARRAYS = {
+    "numbers": np.arange(MANY, dtype=np.float32),
+    "rows": np.arange(3 * MANY).reshape(-1, 3),
+    "columns": np.arange(3 * MANY).reshape(3, -1).T,
+    "every other": np.arange(6 * MANY).reshape(-1, 3)[::2, ::-1],
+    "read-only": np.broadcast_to(np.arange(3), (MANY, 3)),
+    "big-endian": np.arange(2 * MANY, dtype=">i2").reshape(-1, 2),
+    "strings": np.array(["a", "bc"] * 50),
+    "long rows": np.ones((40, 1000)),
+    "empty": np.ones((0, 3)),
+}
+
+
+@HOW
+@pytest.mark.parametrize("name", ARRAYS)
+def test_a_map_over_an_array_gives_each_task_its_own_item(pool, how, name):
+    def describe(item):
+        description = type(item), item.dtype, item.tolist()
+        if item.ndim:
+            item[:] = 0
+        return description
+
+    array = ARRAYS[name]
+    expected = [(type(item), item.dtype, item.tolist()) for item in array]
+    assert calls(pool)[how](describe, array) == expected
+    assert array.tolist() == [each[2] for each in expected]
+
+
+def test_a_map_over_a_shared_array_writes_to_it(pool):
+    array = mpnb.share(np.zeros((MANY, 2)))
+    pool.map(lambda row: row.fill(1), array)
+    assert array.all()
+
+
+def test_a_background_map_takes_an_array_or_a_list_at_the_call(make_pool, flag):
+    pool, gate, array, numbers = make_pool(1), flag(), np.ones((50, 2)), [1] * 50
+    pool.apply_async(gate.wait)
+    jobs = pool.map_async(np.sum, array), pool.map_async(abs, numbers)
+    array[:], numbers[:] = 0, []
+    gate.set()
+    assert [job.get() for job in jobs] == [[2] * 50, [1] * 50]
+
+
+def test_a_blocking_map_leaves_its_list_alone(make_pool):
+    items = [index if index % 2 else [[index]] for index in range(MANY)]
+    before = pickle.dumps(items)
+    assert make_pool().map(lambda x: x, items) == items and pickle.dumps(items) == before
+
+
+def test_a_list_that_shrinks_during_a_blocking_map_is_an_error(make_pool, flag):
+    pool, began, gate, items = make_pool(1), flag(), flag(), list(range(50))
+
+    def task(item):
+        began.set()
+        gate.wait()
+
+    def shrink(_):
+        began.wait()
+        items.clear()
+        gate.set()
+
+    pool.apply_async(int, callback=shrink)
+    with pytest.raises(RuntimeError, match="shrank"):
+        pool.map(task, items)
+
+
+@pytest.mark.parametrize("chunksize", [1, 3])
+def test_quick_chunks_stay_whole_and_a_death_costs_only_its_own(make_pool, chunksize):
+    def task(index):
+        if index == 2002:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return os.getpid()
+
+    results = make_pool().map(task, range(MANY), chunksize, return_exceptions=True)
+    failed = [index for index, each in enumerate(results) if isinstance(each, mpnb.WorkerDied)]
+    assert 2002 in failed and set(failed) <= set(range(2002 - 2002 % chunksize, 2003))
+    for first in range(0, 1998, chunksize):
+        assert len(set(results[first : first + chunksize])) == 1
+
+
+def test_chunks_do_not_wait_behind_a_slow_one(make_pool, flag):
+    met = flag()
+
+    def meet(index):
+        if index in (2000, 2002):
+            met.set()
+            met.wait(2)
+        return os.getpid()
+
+    owners = make_pool().map(meet, range(MANY), 2)
+    assert owners[2000] == owners[2001] != owners[2002] == owners[2003]
+
+
+@pytest.mark.parametrize("how", ["imap", "chunks of 1", "chunks of 10", "seeded"])
+def test_a_rare_change_to_a_large_argument_stays_in_its_chunk(make_pool, how):
+    def task(table, index):
+        seen = table[0]
+        if index % 100 == 99:
+            table[0] = index
+        return seen
+
+    pool = make_pool(seed=0) if how == "seeded" else make_pool()
+    function = functools.partial(task, list(range(5000)))
+    if how == "imap":
+        results = list(pool.imap(function, range(1000)))
+    else:
+        results = pool.map(function, range(1000), int(how.split()[-1]) if "of" in how else None)
+    assert results == [0] * 1000
+
+
+def test_quick_applies_carry_any_argument_and_result(pool):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    def task(rows, tensor, *, spoil=False):
+        tensor += 1
+        return Unloadable() if spoil else [rows, tensor * 2]
+
+    tensor = torch.zeros(1)
+    for count in range(1, 200):
+        rows, doubled = pool.apply(task, ([[count]], tensor))
+        assert (rows, tensor.item(), doubled.item()) == ([[count]], count, 2 * count)
+    with pytest.raises(mpnb.SerializationError, match="no number"):
+        pool.apply(task, ([], tensor), {"spoil": True})
+    assert pool.status().jobs[-1].failed == 1

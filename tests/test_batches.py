@@ -1,6 +1,7 @@
 """However items and results are packed and batched, a task can't tell."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import os
@@ -69,7 +70,9 @@ def test_items_share_nothing_with_each_other(make_pool, how, item):
             getattr(part, "clear", int)()
         return before
 
-    assert calls(make_pool())[how](spoil, [item] * MANY) == [repr(item)] * MANY
+    run = calls(make_pool())[how]
+    for items in ([item] * MANY, [copy.copy(item) for _ in range(MANY)]):
+        assert run(spoil, items) == [repr(item)] * MANY
 
 
 def test_an_object_that_is_twice_in_an_item_or_result_stays_one(make_pool):
@@ -134,9 +137,9 @@ def test_a_key_that_is_not_an_atom_is_not_plain():
     class Name(str):
         pass
 
-    for key in (Name("a"), (1,), frozenset()):
+    for key in (Name("a"), frozenset()):
         assert plain({"b": 1, key: 1}) is NOT_PLAIN
-        assert all_plain([{"b": 1}, {"b": 1, key: 1}]) is None
+        assert not all_plain([{"b": 1}, {"b": 1, key: 1}])
 
 
 def test_a_large_object_leaves_the_encoder_no_larger():

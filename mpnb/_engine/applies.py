@@ -10,7 +10,7 @@ from mpnb._engine.code import Code
 from mpnb._engine.items import Item
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._wire import diagnose
-from mpnb._wire.plain import are_atoms
+from mpnb._wire.plain import are_scalars
 from mpnb.errors import CancelledError
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class ApplyCalls(Call):
 
     def prepare(self, args: tuple[Any, ...], kwargs: Any) -> Any:
         """Like `add`, in the caller's thread, under the pool's lock."""
-        if not kwargs and are_atoms(args):
+        if not kwargs and are_scalars(args):
             return args
         subject = f"`{self.tally.name}` was called with (args, kwargs)"
         return self.packer.pack((args, dict(kwargs or {})), subject)

@@ -15,7 +15,7 @@ from mpnb._engine.jobs import Batch, Job
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.route import Route
 from mpnb._wire import diagnose
-from mpnb._wire.plain import all_plain
+from mpnb._wire.plain import all_plain, copy_of
 from mpnb.status import JobState, JobStatus
 
 if TYPE_CHECKING:
@@ -154,9 +154,10 @@ class MapCall(Call):
         self._ahead = 0  # The items before this have been packed.
         self._holds_packed = False  # Until then `_items` may be the caller's own list.
         if self.tally.background:  # The caller may change an item as soon as the call returns.
-            copy = all_plain(values[:])
-            self._holds_packed = copy is None
-            values = self.packer.pack_front(values, math.inf) if copy is None else copy
+            self._holds_packed = not all_plain(values)
+            values = (
+                self.packer.pack_front(values, math.inf) if self._holds_packed else copy_of(values)
+            )
         if not options.chunksize and engine.seed is None:
             self.reuse_span = math.ceil(self._total / (4 * engine.scheduler.size))
         self._items: Any = values
@@ -175,8 +176,8 @@ class MapCall(Call):
         if len(self._items) < self._total:
             self._items = [*self._items, *[items.TAKEN_AWAY] * (self._total - len(self._items))]
         chosen = self._items[batch.first : batch.stop]
-        if (values := all_plain(chosen)) is not None:
-            return Shipment(values)
+        if all_plain(chosen):
+            return Shipment(chosen)
         if not self._holds_packed:
             self._holds_packed, self._items = True, list(self._items)
         packed = self.packer.pack_front(chosen, math.inf if self.chunksize else _PACK_SECONDS)

@@ -10,7 +10,7 @@ from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, reuse
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
 from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary, learn
-from mpnb._wire.plain import NOT_PLAIN, Boxed, are_atoms, plain
+from mpnb._wire.plain import NOT_PLAIN, Boxed, are_scalars, plain
 from mpnb._wire.regions import Table
 from mpnb.errors import SerializationError
 
@@ -186,7 +186,7 @@ class Packer:
         assert common.extra
         captured = common.extra.captured
         shape, rest = reuse.split(original, list(common.parts))
-        if not are_atoms(rest):
+        if not are_scalars(rest):
             try:
                 own = Encoder(Travel.RETURNED).visit(rest)
             except Exception:

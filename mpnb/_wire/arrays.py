@@ -10,6 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 from mpnb._os.handles import Block
 from mpnb._wire.encoder import Encoder, rebuilder, register
 from mpnb._wire.oddities import reduce_generator
+from mpnb._wire.plain import SCALARS
 from mpnb._wire.regions import Arrival, Region
 
 Array = np.ndarray[Any, Any]
@@ -35,7 +36,8 @@ def shared_block(array: Array) -> Block | None:
 def has_small_items(array: Any) -> bool:
     """Whether iterating over a copy of a slice gives what sending each item would."""
     small = array.ndim and array.size and array.nbytes // len(array) < _INLINE_BELOW
-    return bool(small) and array.dtype.kind in "biufc" and not shared_block(array)
+    usual = array.dtype.kind in "biufc" and array.flags.c_contiguous and array.flags.writeable
+    return bool(small) and usual and not shared_block(array)
 
 
 def _reduce_array(encoder: Encoder, array: Array) -> Any:
@@ -107,6 +109,7 @@ def _reduce_number(encoder: Encoder, number: Any) -> Any:
 
 _NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQfdFD")
 
+SCALARS.update(_NUMBERS)
 register(np.generic, _reduce_number)
 register(np.ndarray, _reduce_array)
 register(np.random.RandomState, lambda _, state: reduce_generator(state, "numpy.random:rand"))

@@ -1,12 +1,14 @@
 """The forms in which an item or a result travels, cheapest first.
 
-- A *plain* value goes as it is, so that a whole batch is pickled in one go. It is an atom, or a
-  short tuple, list or dict of atoms. A list or dict is copied first, so that it is neither changed
-  later nor shared between two items.
+- A *plain* value goes as it is, so that a whole batch is pickled in one go. It is a scalar, or a
+  short tuple, list or dict of scalars. A list or dict is copied first, so that it is neither
+  changed later nor shared between two items.
 - A bytearray is a pickle that needs only its batch's glossary.
 - `Boxed` holds anything else.
 """
 
+import copy
+import pickle
 import sys
 from collections.abc import Iterable, Sequence
 from gc import get_referents  # A container's parts, at the speed of C. It may skip keys of `str`.
@@ -16,9 +18,11 @@ from mpnb._wire.encoder import ATOMS
 from mpnb._wire.regions import Table
 
 NOT_PLAIN: Any = object()
+SCALARS = set(ATOMS)  # `arrays` adds NumPy's numbers.
 
-_FLAT: dict[type, Any] = {tuple: None, list: list.copy, dict: dict.copy}
+_CONTAINERS = frozenset({tuple, list, dict})
 _MAX_PARTS = 64  # Looking through more takes longer than packing them.
+_MAX_DEPTH = 8
 
 
 class Boxed(NamedTuple):
@@ -30,17 +34,17 @@ class Boxed(NamedTuple):
 PACKED = frozenset({bytearray, Boxed})
 
 
-def are_atoms(values: Sequence[Any]) -> bool:
-    return ATOMS.issuperset(map(type, values))
+def are_scalars(values: Sequence[Any]) -> bool:
+    return SCALARS.issuperset(map(type, values))
 
 
 def plain(value: Any) -> Any:
     """The value or its copy, or NOT_PLAIN."""
     kind = type(value)
-    if kind not in _FLAT or len(value) > _MAX_PARTS:
-        return value if kind in ATOMS else NOT_PLAIN
+    if kind not in _CONTAINERS or len(value) > _MAX_PARTS:
+        return value if kind in SCALARS else NOT_PLAIN
     for part in get_referents(value) if kind is dict else value:
-        if type(part) not in ATOMS:
+        if type(part) not in SCALARS:
             return NOT_PLAIN
     return value if kind is tuple else value.copy()
 
@@ -55,19 +59,41 @@ def as_sequence(iterable: Iterable[Any]) -> Sequence[Any]:
     return iterable if type(iterable) in (range, list, tuple) else list(iterable)  # type: ignore[return-value]
 
 
-def all_plain(values: Sequence[Any]) -> Sequence[Any] | None:
-    """`plain` for values of one kind, at the speed of C. None if that can't be done."""
-    if type(values) is range:
-        return values
-    if not isinstance(values, list | tuple):  # An array, from `as_sequence`.
-        return values.copy()  # type: ignore[attr-defined,no-any-return]
-    if not values or plain(values[0]) is NOT_PLAIN:
-        return None
-    kinds, kind = list(map(type, values)), type(values[0])
-    if kinds.count(kind) < len(kinds):
-        return values if ATOMS.issuperset(kinds) else None
-    if kind in ATOMS:
-        return values
-    if sum(map(len, values)) > _MAX_PARTS * len(values) or not are_atoms(get_referents(*values)):
-        return None
-    return values if kind is tuple else list(map(_FLAT[kind], values))
+def all_plain(values: Sequence[Any]) -> bool:
+    """Whether the values can be pickled together now, as they are.
+
+    They may be nested a little, so long as no list or dict is in two places.
+    """
+    if not isinstance(values, list | tuple):  # A range, or an array from `as_sequence`.
+        return True
+    allowance = _MAX_PARTS * len(values)
+    mutable: list[Any] = []
+    level: Sequence[Any] = values
+    for _ in range(_MAX_DEPTH):
+        kinds = _kinds(level)
+        if kinds <= SCALARS:
+            return len(set(map(id, mutable))) == len(mutable)
+        if not kinds - SCALARS <= _CONTAINERS:
+            return False
+        if len(kinds) > 1:
+            level = [each for each in level if type(each) in _CONTAINERS]
+            mutable += [each for each in level if type(each) is not tuple]
+        elif tuple not in kinds:
+            mutable += level
+        if (allowance := allowance - sum(map(len, level))) < 0:
+            return False
+        level = get_referents(*level)
+    return False
+
+
+def _kinds(values: Sequence[Any]) -> set[type]:
+    kinds = list(map(type, values))
+    is_uniform = kinds and kinds.count(kinds[0]) == len(kinds)  # Quicker than hashing each.
+    return {kinds[0]} if is_uniform else set(kinds)
+
+
+def copy_of(values: Sequence[Any]) -> Sequence[Any]:
+    """For values that are `all_plain`."""
+    if isinstance(values, list | tuple) and not are_scalars(values):
+        return pickle.loads(pickle.dumps(values, 5))  # type: ignore[no-any-return]
+    return copy.copy(values)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from mpnb._os import record
 from mpnb._wire import diagnose, failures, parcels
-from mpnb._wire.encoder import ATOMS, Encoder, Travel
+from mpnb._wire.encoder import Encoder, Travel
 from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary, learn
-from mpnb._wire.plain import NOT_PLAIN, Boxed, plain
+from mpnb._wire.plain import NOT_PLAIN, SCALARS, Boxed, plain
 from mpnb._worker import gpu, output, reporting
 from mpnb._worker.parent import Parent
 
@@ -52,7 +52,7 @@ class Batch:
         self._packed_count = 0
         self._glossary: Glossary | None = None
         self._words: list[str | bytes] = []
-        self._unchecked = set(ATOMS) if order.tiny and not order.timed else set()
+        self._unchecked = set(SCALARS) if order.tiny and not order.timed else set()
         self._delivered = order.first
         self._due = 0.0
         self._over = False

@@ -1,5 +1,6 @@
 """Start-up, growth and memory: `python -m benchmarks.scaling`. It needs 10 GiB of memory."""
 
+import functools
 import os
 import statistics
 import subprocess
@@ -85,6 +86,15 @@ def speed_up() -> None:
     row("A CPU-bound map, against two independent processes", f"{independent / pooled:.0%}")
 
 
+def with_new_data(mebibytes: int, work: Callable[[torch.Tensor], Any]) -> float:
+    """The median of five, each after a pause in which memory kept for reuse is given back."""
+    times = []
+    for _ in range(5):
+        time.sleep(3)
+        times.append(seconds(functools.partial(work, torch.ones(mebibytes << 18)), 1))
+    return statistics.median(times)
+
+
 def growth() -> None:
     def compare(what: str, measure: Callable[[int], float], small: int, large: int) -> None:
         first, second = measure(small), measure(large)
@@ -96,11 +106,15 @@ def growth() -> None:
             return seconds(lambda: pool.map(abs, range(count)))
 
         def tensor(mebibytes: int) -> float:
-            data = torch.ones(mebibytes << 18)
-            return seconds(lambda: pool.apply(torch.sum, (data,)), 1)
+            return with_new_data(mebibytes, lambda data: pool.apply(torch.sum, (data,)))
 
         compare("1 and 10 million items", items, 10**6, 10**7)
         compare("A tensor argument of 410 MiB and 4 GiB", tensor, 410, 4096)
+
+    def copy(mebibytes: int) -> float:
+        return with_new_data(mebibytes, lambda data: data.numpy().copy())
+
+    compare("NumPy's copy of the same, in one process", copy, 410, 4096)
 
     def workers(count: int) -> float:
         def use() -> None:

@@ -43,8 +43,10 @@ class Multiprocessing:
         with self.context.Pool(WORKERS) as self.workers:
             yield
 
-    def map(self, fn: Any, items: Any, uneven: bool = False) -> list[Any]:
-        return self.workers.map(fn, items, 1 if uneven and self.method else None)
+    def map(
+        self, fn: Any, items: Any, chunksize: int | None = None, uneven: bool = False
+    ) -> list[Any]:
+        return self.workers.map(fn, items, 1 if uneven and self.method else chunksize)
 
     def apply(self, fn: Any, item: Any) -> Any:
         return self.workers.apply(fn, (item,))
@@ -67,7 +69,9 @@ class Magics:
         yield
         self.shell.run_line_magic("mpnb", "stop")
 
-    def map(self, fn: Any, items: Any, uneven: bool = False) -> list[Any]:
+    def map(
+        self, fn: Any, items: Any, chunksize: int | None = None, uneven: bool = False
+    ) -> list[Any]:
         globals().update(magic_fn=fn, magic_items=items)
         self.shell.run_cell_magic("pmap", "x in magic_items --out magic_results", "magic_fn(x)")
         return globals().pop("magic_results")
@@ -81,8 +85,10 @@ class Loky:
         with loky.ProcessPoolExecutor(WORKERS) as self.workers:
             yield
 
-    def map(self, fn: Any, items: Any, uneven: bool = False) -> list[Any]:
-        chunksize = 1 if uneven else max(1, len(items) // (4 * WORKERS))
+    def map(
+        self, fn: Any, items: Any, chunksize: int | None = None, uneven: bool = False
+    ) -> list[Any]:
+        chunksize = 1 if uneven else chunksize or max(1, len(items) // (4 * WORKERS))
         return list(self.workers.map(fn, items, chunksize=chunksize))
 
     def apply(self, fn: Any, item: Any) -> Any:
@@ -103,7 +109,9 @@ class Joblib:
             yield
         get_reusable_executor().shutdown()
 
-    def map(self, fn: Any, items: Any, uneven: bool = False) -> list[Any]:
+    def map(
+        self, fn: Any, items: Any, chunksize: int | None = None, uneven: bool = False
+    ) -> list[Any]:
         task = self.delayed(fn)
         return self.workers(task(x) for x in items)
 
@@ -119,14 +127,16 @@ class Mpire:
         with mpire.WorkerPool(WORKERS, keep_alive=True) as self.workers:
             yield
 
-    def map(self, fn: Any, items: Any, uneven: bool = False) -> list[Any]:
+    def map(
+        self, fn: Any, items: Any, chunksize: int | None = None, uneven: bool = False
+    ) -> list[Any]:
         # It would take a dict for keyword arguments, and join arrays into one.
         items = (
             [(x,) for x in items]
             if isinstance(items[0], dict | np.ndarray) or hasattr(items[0], "shape")
             else items
         )
-        return self.workers.map(fn, items, concatenate_numpy_output=False)
+        return self.workers.map(fn, items, chunk_size=chunksize, concatenate_numpy_output=False)
 
     def apply(self, fn: Any, item: Any) -> Any:
         return self.workers.apply(fn, (item,))
@@ -212,6 +222,24 @@ def look_up(index: int) -> float:
     return float(TABLE[index])
 
 
+def word_number(index: int) -> int:
+    return VOCABULARY[f"word{index}"]
+
+
+@dataclass
+class Trial:
+    rate: float
+    steps: int
+
+
+def distance(trial: Trial) -> float:
+    return trial.rate * trial.steps
+
+
+def record(index: int) -> dict[str, Any]:
+    return {"id": index, "scores": [0.5, 0.25], "source": {"name": "a"}}
+
+
 def shout(text: str) -> str:
     return text.upper()
 
@@ -253,6 +281,7 @@ torch.manual_seed(0)
 KEPT: list[Any] = []
 MODEL = make_net(512)
 TABLE = np.arange(8 * MIB, dtype=np.float64)
+VOCABULARY = {f"word{index}": index for index in range(100_000)}
 
 
 # The workloads.
@@ -451,6 +480,14 @@ def workloads() -> Iterator[Workload]:
         incremented,
         200_000,
     )
+    yield Workload(
+        "map with chunksize=1",
+        "map",
+        numbers(3000),
+        lambda lib, xs: lib.map(increment, xs, chunksize=1),
+        incremented,
+        3000,
+    )
     yield mapping(
         "CPU-bound map", spin, lambda: [100_000] * 120, lambda _, ys: set(ys) == {spin(100_000)}
     )
@@ -460,6 +497,14 @@ def workloads() -> Iterator[Workload]:
         lambda: [{"a": i, "b": 0.5} for i in range(30_000)],
         same_as(increment_values),
     )
+    yield mapping("Nested dicts as results", record, numbers(20_000), same_as(record))
+    yield mapping(
+        "Dataclasses as items",
+        distance,
+        lambda: [Trial(0.5, i) for i in range(20_000)],
+        same_as(distance),
+    )
+    yield mapping("Rows of an array", total, lambda: np.ones((10_000, 100)), same_as(total))
     yield mapping(
         "Dicts of tensors",
         increment_values,
@@ -494,6 +539,22 @@ def workloads() -> Iterator[Workload]:
         lambda xs, ys: xs == ys,
         10_000,
     )
+    yield Workload(
+        "10,000 apply_async reading a global dict of 100,000",
+        "apply_many",
+        numbers(10_000),
+        lambda lib, xs: lib.apply_many(word_number, xs),
+        lambda xs, ys: xs == ys,
+        10_000,
+    )
+    yield Workload(
+        "apply_async reading a global model",
+        "apply_many",
+        numbers(300),
+        lambda lib, xs: lib.apply_many(predict, xs),
+        same_as(predict),
+        300,
+    )
     yield new_pool("First optimizer step in a new pool", optimizer_step, 0, 2, None)
     yield Workload(
         "A DataLoader epoch",
@@ -523,8 +584,9 @@ def measure(name: str, chosen: str, repeats: int, report_to: str) -> None:
     # A notebook has many globals that the work does not use.
     globals().update({f"unused_{index}": [index] for index in range(5000)})
     for workload in workloads():
-        # loky would send TABLE again with each call, for minutes.
-        left_out = name == "loky" and "64 MiB global" in workload.name
+        # loky would send the global again with each call, for minutes.
+        left_out = name == "loky" and workload.name.startswith("10,000")
+        left_out |= name in ("joblib", "mpnb magics") and workload.name.endswith("chunksize=1")
         left_out |= name == "torch with dynamo" and not workload.name.startswith(("Two", "First"))
         if (
             chosen.lower() not in workload.name.lower()
@@ -535,7 +597,7 @@ def measure(name: str, chosen: str, repeats: int, report_to: str) -> None:
         with contextlib.nullcontext() if workload.own_pool else LIBRARY.pool():
             first = time_once(workload)
             times = [time_once(workload)]
-            while len(times) < 3 or (len(times) < repeats and sum(times) * workload.count < 3):
+            while len(times) < repeats and sum(times) * workload.count < (3 if times[2:] else 6):
                 times.append(time_once(workload))
         line = {
             "library": name,

@@ -117,9 +117,8 @@ class Packer:
         def box(word: Any) -> Boxed:
             encoder.forget()
             data, _ = encoder.pack(word)
-            return Boxed(
-                data, None, sample.extra.id if sample.extra and encoder.definitions else None
-            )
+            extra = sample.extra if encoder.definitions else None
+            return Boxed(data, None, extra.id if extra else None)
 
         self._words_extra = sample.extra
         self._words = [word if type(word) is str else box(word) for word in glossary.words]

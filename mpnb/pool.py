@@ -402,7 +402,7 @@ class Pool:
                     engine.driver.wake()
             self._call_count += 1
         widgets.watch(self, self._show)
-        return result.unpack() if type(result) is shortcut.Packed else result
+        return result.unpack() if type(result) is shortcut.Unopened else result
 
     def _map(
         self,

@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import operator
 import os
 import pathlib
 import pickle
@@ -131,15 +132,11 @@ def test_a_death_while_an_item_is_unpickled_is_blamed_on_that_item(make_pool):
     assert results[2001:] == [1] * (MANY - 2001)
 
 
-def test_a_key_that_is_not_an_atom_is_not_plain():
-    """`gc.get_referents` may skip keys, but only those of `str`."""
-
-    class Name(str):
-        pass
-
-    for key in (Name("a"), frozenset()):
-        assert plain({"b": 1, key: 1}) is NOT_PLAIN
-        assert not all_plain([{"b": 1}, {"b": 1, key: 1}])
+def test_a_dict_is_plain_only_if_its_keys_and_values_are():
+    holder = type("Holder", (), {})()
+    holder.part = {1}
+    for spoiled in ({"a": 1, frozenset(): 1}, {"a": 1, "b": {1}}, vars(holder)):
+        assert plain(spoiled) is NOT_PLAIN and not all_plain([{"a": 1}, spoiled])
 
 
 def test_a_large_object_leaves_the_encoder_no_larger():
@@ -207,21 +204,22 @@ def test_a_blocking_map_leaves_its_list_alone(make_pool):
     assert make_pool().map(lambda x: x, items) == items and pickle.dumps(items) == before
 
 
-def test_a_list_that_shrinks_during_a_blocking_map_is_an_error(make_pool, flag):
-    pool, began, gate, items = make_pool(1), flag(), flag(), list(range(50))
+@pytest.mark.parametrize("make", [list, np.array])
+def test_a_blocking_map_takes_its_items_at_the_call(make_pool, flag, make):
+    pool, began, gate, items = make_pool(1), flag(), flag(), make(range(50))
 
     def task(item):
         began.set()
         gate.wait()
+        return item
 
-    def shrink(_):
+    def spoil(_):
         began.wait()
-        items.clear()
+        items[:] = [0] * 50
         gate.set()
 
-    pool.apply_async(int, callback=shrink)
-    with pytest.raises(RuntimeError, match="shrank"):
-        pool.map(task, items)
+    pool.apply_async(int, callback=spoil)
+    assert pool.map(task, items) == list(range(50))
 
 
 @pytest.mark.parametrize("chunksize", [1, 3])
@@ -284,3 +282,66 @@ def test_quick_applies_carry_any_argument_and_result(pool):
     with pytest.raises(mpnb.SerializationError, match="no number"):
         pool.apply(task, ([], tensor), {"spoil": True})
     assert pool.status().jobs[-1].failed == 1
+
+
+def test_a_quick_apply_under_inference_mode_gives_an_ordinary_tensor(pool):
+    with torch.inference_mode():
+        results = [pool.apply(torch.ones, (1,)) for _ in range(100)]
+    assert not any(each.is_inference() for each in results)
+
+
+def test_a_gradient_without_memory_arrives_as_zeros(pool):
+    def gradient():
+        x = torch.ones(5, requires_grad=True)
+        (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+        assert zeros._is_zerotensor()
+        return zeros
+
+    assert pool.apply(gradient).tolist() == [0] * 5
+
+
+def test_every_item_gets_a_partial_that_has_made_one_trip(make_pool):
+    class Traveller:
+        def __init__(self):
+            self.trips = 0
+
+        def __setstate__(self, state):
+            self.trips = state["trips"] + 1
+
+    task = functools.partial(lambda traveller, _: traveller.trips, Traveller())
+    assert make_pool(1).map(task, range(100)) == [1] * 100
+
+
+def test_small_arrays_in_a_partial_are_never_reused(make_pool):
+    def task(arrays, index):
+        arrays[0][0] += index % 10 == 9
+        return arrays[0][0] - (index % 10 == 9)
+
+    arrays = [np.zeros(200), np.zeros(200)]
+    assert not any(make_pool().map(functools.partial(task, arrays), range(400)))
+
+
+def test_one_closure_among_the_items_is_not_sent_with_the_others(make_pool):
+    class Counted:
+        def __init__(self):
+            self.name = "counted"
+
+        def __setstate__(self, state):
+            os.environ["LOADS"] = os.environ.get("LOADS", "") + "x"
+
+    def closure(data):
+        return lambda: data and None
+
+    pool = make_pool(1)
+    pool.map(operator.call, [closure(Counted() if i == 15 else None) for i in range(100)])
+    assert pool.apply(os.getenv, ("LOADS",)) == "x"
+
+
+@pytest.mark.parametrize("chunksize", [None, 1])
+def test_the_pace_of_an_earlier_map_does_not_put_all_items_on_one_worker(pool, chunksize):
+    for _ in range(5):
+        pool.map(abs, range(5000))
+    pool.map(abs, range(2), chunksize)
+    job = pool.status().jobs[-1].id
+    assert [span.items for span in pool.status().spans if span.job == job] == [1, 1]
+    assert len({span.worker for span in pool.status().spans if span.job == job}) == 2

@@ -185,7 +185,7 @@ def test_one_worker_starts_items_in_order(seed):
 
 def test_batches_follow_the_measured_time():
     scheduler, job = World(0, size=2).scheduler, Job()
-    sizes = []
+    job.fed, sizes = 1_000_000, []
     for job.item_seconds in (None, 1.0, 1e-3, 1e-5):
         sizes.append(scheduler.batch_size(job, 1_000_000))
     assert sizes == [1, 1, 20, pytest.approx(2000, abs=1)]

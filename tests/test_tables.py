@@ -2,6 +2,8 @@
 
 import collections
 import ctypes
+import functools
+import os
 import pickle
 import threading
 import types
@@ -14,6 +16,10 @@ from mpnb._wire.private import containers
 from mpnb._wire.units import Unit
 
 SIZES = [1000, 100_000]  # Compared, and watched by the kernel where it can.
+
+
+class Size:
+    pass
 
 
 def words(size):
@@ -138,3 +144,20 @@ def test_calls_in_a_loop_each_see_the_container_as_it_was(pool):
             vocabulary["word7"] = call
         results.append(pool.apply_async(look_up))
     assert [each.get() for each in results] == [call - call % 20 for call in range(100)]
+
+
+def test_a_class_is_not_immutable_for_its_name():
+    sizes = [Size() for _ in range(1000)]
+    unit = settled(sizes)
+    sizes[0].width = 1
+    assert not unit.matches(sizes)
+
+
+def test_a_reused_argument_is_checked_for_each_item_of_an_imap(pool):
+    def task(vocabulary, index):
+        vocabulary["word7"] += index == 150
+        return vocabulary["word7"] - (index == 150), id(vocabulary), os.getpid()
+
+    results = list(pool.imap(functools.partial(task, numbered(50_000)), range(300)))
+    assert {number for number, *_ in results} == {7}
+    assert len({copy[1:] for copy in results[:100]}) <= 4

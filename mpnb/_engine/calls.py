@@ -8,14 +8,13 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpnb._engine import items
 from mpnb._engine.code import Code, name_of
 from mpnb._engine.items import Item, Packer, Shipment
 from mpnb._engine.jobs import Batch, Job
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.route import Route
 from mpnb._wire import diagnose
-from mpnb._wire.plain import all_plain, copy_of
+from mpnb._wire.plain import all_plain, frozen
 from mpnb.status import JobState, JobStatus
 
 if TYPE_CHECKING:
@@ -77,7 +76,8 @@ class Call(Job):
         self.engine = engine
         self.code: Code = code
         self.options = options
-        self.item_seconds = engine.last_pace[1] if engine.last_pace[0] == code.family else None
+        if engine.last_pace[0] == code.family and not options.chunksize:
+            self.item_seconds = engine.last_pace[1]
         self.style = "apply" if "apply" in kind else "star" if "star" in kind else "map"
         self.error: BaseException | None = None  # Why it was stopped.
         self.number = 0  # Its place among the pool's calls, for seeding.
@@ -152,11 +152,11 @@ class MapCall(Call):
         self.stop_on_error = not options.return_exceptions
         self._total = self._remaining = self.tally.total = len(values)
         self._ahead = 0  # The items before this have been packed.
-        self._holds_packed = False  # Until then `_items` may be the caller's own list.
+        self._holds_packed = False
         if self.tally.background:  # The caller may change an item as soon as the call returns.
             self._holds_packed = not all_plain(values)
             values = (
-                self.packer.pack_front(values, math.inf) if self._holds_packed else copy_of(values)
+                self.packer.pack_front(values, math.inf) if self._holds_packed else frozen(values)
             )
         if not options.chunksize and engine.seed is None:
             self.reuse_span = math.ceil(self._total / (4 * engine.scheduler.size))
@@ -173,14 +173,13 @@ class MapCall(Call):
         return self._items[first:stop]  # type: ignore[no-any-return]
 
     def shipment(self, batch: Batch) -> Shipment:
-        if len(self._items) < self._total:
-            self._items = [*self._items, *[items.TAKEN_AWAY] * (self._total - len(self._items))]
         chosen = self._items[batch.first : batch.stop]
         if all_plain(chosen):
             return Shipment(chosen)
-        if not self._holds_packed:
-            self._holds_packed, self._items = True, list(self._items)
-        packed = self.packer.pack_front(chosen, math.inf if self.chunksize else _PACK_SECONDS)
+        self._holds_packed = True
+        packed = self.packer.pack_front(chosen, _PACK_SECONDS)
+        rest_of_chunk = chosen[len(packed) : len(packed) + -len(packed) % (self.chunksize or 1)]
+        packed += self.packer.pack_front(rest_of_chunk, math.inf)
         self._items[batch.first : batch.first + len(packed)] = packed
         stop = batch.first + len(packed)
         self._ahead = max(self._ahead, stop)

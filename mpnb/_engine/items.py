@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mpnb._engine.code import Code, CodeCache, Extra
 from mpnb._os.handles import Handle
 from mpnb._wire import diagnose, reuse
+from mpnb._wire.definitions import is_definition
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
 from mpnb._wire.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary, learn
 from mpnb._wire.plain import NOT_PLAIN, Boxed, are_scalars, plain
@@ -32,9 +33,6 @@ class Item(NamedTuple):
     @property
     def pickle_bytes(self) -> int:
         return len(self.wire.data if isinstance(self.wire, Boxed) else self.wire)
-
-
-TAKEN_AWAY = Item(None, _FAILED, error=RuntimeError("the list of items shrank during the map"))
 
 
 class Shipment(NamedTuple):
@@ -81,6 +79,8 @@ class Packer:
         encoder = self._encoder = self._encoder or self._cache.transport.item_encoder()
         try:
             data, table = encoder.pack(original, self._glossary)
+            if len(data) >= reuse.LARGE_PICKLE:
+                self._glossary = None  # Looking for a common part saves more.
             if self._glossary and not (table or encoder.definitions):
                 handles = [*encoder.handles.values()] if encoder.handles else ()
                 if handles:
@@ -95,7 +95,7 @@ class Packer:
             return Item(original, _FAILED, error=problem)
         self._packed_count += 1
         if self._packed_count == LEARN_AFTER and len(data) < MAX_SAMPLE_BYTES:
-            self._learn(item)
+            self._learn(original)
         return item
 
     def _boxed(self, original: Any, data: bytes, table: Table | None) -> Item:
@@ -108,19 +108,19 @@ class Packer:
         wire = Boxed(data, table, extra.id if extra else None)
         return Item(original, wire, handles, extra, None, snapshots)
 
-    def _learn(self, sample: Item) -> None:
+    def _learn(self, sample: Any) -> None:
         if self._recheck or self._common:
             return
         encoder = self._cache.transport.item_encoder()
-        glossary = learn(encoder, sample.original)
+        glossary = learn(encoder, sample)
+        encoder.forget()
+        encoder.pack(glossary.words)
+        extra = self._words_extra = self._extra(dict(encoder.definitions))
 
         def box(word: Any) -> Boxed:
-            encoder.forget()
-            data, _ = encoder.pack(word)
-            extra = sample.extra if encoder.definitions else None
-            return Boxed(data, None, extra.id if extra else None)
+            number = extra.id if extra and is_definition(word) else None
+            return Boxed(encoder.pack(word)[0], None, number)
 
-        self._words_extra = sample.extra
         self._words = [word if type(word) is str else box(word) for word in glossary.words]
         self._glossary = glossary
 
@@ -141,17 +141,16 @@ class Packer:
         """Pack the first item, and as many more as the time allows."""
         packed = []
         deadline = time.monotonic() + seconds
-        pack = self.pack if self._glossary else self._prepare_one_of_many
         for item in items:
-            packed.append(item if type(item) is Item else pack(item))
+            if type(item) is not Item:
+                item = self.pack(item) if self._glossary else self._prepare_one_of_many(item)
+            packed.append(item)
             if time.monotonic() > deadline:
                 break
         return packed
 
     def _prepare_one_of_many(self, original: Any) -> Any:
         """Like `prepare`, for items that can't change meanwhile: a large common part goes once."""
-        if self._glossary:
-            return self.prepare(original)
         parts, common = reuse.parts_of(original), self._common
         if parts and common and common.is_in(parts):
             return (common.extra and self._pack_rest(original, common)) or self.prepare(original)

@@ -251,6 +251,8 @@ class Scheduler:
         # Batches shrink towards the end, so that the workers finish together.
         share = max(waiting / (2 * self.size), self.pace.split_seconds / seconds)
         size = min(self.pace.batch_seconds / seconds, share, MAX_BATCH)
+        if job.outstanding == job.fed:  # The time is an earlier job's, so these may be slow.
+            size = min(size, math.ceil(job.fed / self.size))
         return chunk * max(1, int(size / chunk))
 
     def _send_next(self, seat: Seat, now: float) -> None:
@@ -259,6 +261,8 @@ class Scheduler:
             job = min(self.ready[: self.size + 1], key=lambda job: len(job.batches))
         span = job.pending.popleft()
         size = 1 if len(span) == 1 else self.batch_size(job, job.fed - span.start)
+        if job.chunksize and span.start % job.chunksize:  # What a death has left of a chunk.
+            size = -span.start % job.chunksize
         if self.max_tasks and job.chunksize is None:
             size = min(size, self.max_tasks - seat.tasks)
         stop = self._send(seat, job, span.start, min(span.stop, span.start + size), now)

@@ -17,7 +17,7 @@ from mpnb._engine.link import LocalLink
 from mpnb._engine.worker import Worker
 from mpnb._os.channel import Delivery
 from mpnb._os.handles import Handle
-from mpnb._wire import diagnose, failures
+from mpnb._wire import diagnose, failures, private
 from mpnb._wire.encoder import unpack
 from mpnb._wire.plain import Boxed
 
@@ -27,7 +27,7 @@ _MAX_BYTES = 1 << 16  # More might not fit the socket at once.
 NOT_TAKEN: Any = object()
 
 
-class Packed(NamedTuple):
+class Unopened(NamedTuple):
     """A result for the caller to unpack once it holds no lock, since that runs the user's code."""
 
     wire: Boxed
@@ -46,7 +46,7 @@ class Packed(NamedTuple):
 
 
 def apply(group: ApplyCalls, item: Any, pool: object) -> Any:
-    """The result, `Packed`, an `AsyncResult`, or NOT_TAKEN. Call it under the pool's lock."""
+    """The result, `Unopened`, an `AsyncResult`, or NOT_TAKEN. Call it under the pool's lock."""
     engine, seconds = group.engine, group.item_seconds
     driver, scheduler = engine.driver, engine.scheduler
     if seconds is None or seconds > _QUICK_SECONDS or not driver.is_idle():
@@ -92,8 +92,9 @@ def apply(group: ApplyCalls, item: Any, pool: object) -> Any:
 def _result(heard: list[Delivery], group: ApplyCalls) -> Any:
     if len(heard) == 1 and heard[0][0][0] == "results":
         _, _, _, final, values, any_packed, failed, definitions, _ = heard[0][0]
-        if final and len(values) == 1 and not (failed or definitions):
-            return Packed(values[0], heard[0][1], group.tally) if any_packed else values[0]
+        for_the_driver = failed or definitions or (any_packed and private.modes_are_on())
+        if final and len(values) == 1 and not for_the_driver:
+            return Unopened(values[0], heard[0][1], group.tally) if any_packed else values[0]
     return NOT_TAKEN
 
 

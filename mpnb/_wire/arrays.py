@@ -52,7 +52,7 @@ def _reduce_array(encoder: Encoder, array: Array) -> Any:
         start = address_of(array) - block.address()
         return _shared, (block.name, start, array.shape, kind, array.strides)
     flags, origin = array.flags, 0
-    if array.nbytes < _INLINE_BELOW and flags.c_contiguous:
+    if array.nbytes < _INLINE_BELOW and flags.c_contiguous and encoder.inlines:
         return _small, (array.tobytes(), array.shape, kind)
     if not (flags.c_contiguous or flags.f_contiguous):
         origin = address_of(array)

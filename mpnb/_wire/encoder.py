@@ -58,7 +58,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: dict[int, Any] = {}  # Functions and classes, sent by token alone.
         # Those met in the object that is being packed, each with the tensor that holds its bytes.
         self.storages: dict[Any, Any] = {}
-        self.inlines_tensors = travel is Travel.RETURNED
+        self.inlines = True  # Whether a small array or tensor may have its bytes in the pickle.
 
     def pack(self, obj: object, glossary: "Glossary | None" = None) -> Packed:
         """With a glossary, the data is a bytearray."""

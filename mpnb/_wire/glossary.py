@@ -8,11 +8,12 @@ those *words* in its memo, and the pickle opens by taking them from the unpickle
 import io
 import pickle
 import pickletools
+import types
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from mpnb._wire.definitions import is_definition
 from mpnb._wire.encoder import Encoder, is_rebuilder
-from mpnb._wire.immutables import is_immutable
 from mpnb._wire.regions import Arrival
 
 LEARN_AFTER = 16  # Pickles. For fewer, making a glossary costs more than it saves.
@@ -35,12 +36,21 @@ def learn(encoder: Encoder, sample: object) -> Glossary:
     """A glossary for objects like this one."""
     try:
         reached = list(encoder.visit(sample))
-        code = [each for each in reached if callable(each) and is_immutable(each)]
+        code = [each for each in reached if _is_word(each)]
         own_names = set(map(id, encoder.visit(code)))
     except Exception:
         return Glossary([])
     names = [each for each in reached if type(each) is str and id(each) not in own_names]
     return Glossary([*code, *filter(str.isidentifier, names)][:_MAX_WORDS])
+
+
+def _is_word(obj: object) -> bool:
+    """A closure is not, nor a function with defaults: either may hold the data of one item."""
+    if type(obj) is types.FunctionType:
+        return not (
+            is_definition(obj) and (obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__)
+        )
+    return isinstance(obj, type)
 
 
 class Words:

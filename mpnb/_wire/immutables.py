@@ -46,5 +46,6 @@ def is_immutable(value: Any) -> bool:
         return value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)
     package = str(kind.__module__).partition(".")[0]
     return package in _IMMUTABLE_PACKAGES or (
-        package != "__main__" and kind.__name__ in _IMMUTABLE_NAMES
+        package in ("torch", "numpy", "collections", "_collections")
+        and kind.__name__ in _IMMUTABLE_NAMES
     )

@@ -8,10 +8,10 @@
 """
 
 import copy
+import itertools
 import pickle
 import sys
-from collections.abc import Iterable, Sequence
-from gc import get_referents  # A container's parts, at the speed of C. It may skip keys of `str`.
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpnb._wire.encoder import ATOMS
@@ -23,6 +23,7 @@ SCALARS = set(ATOMS)  # `arrays` adds NumPy's numbers.
 _CONTAINERS = frozenset({tuple, list, dict})
 _MAX_PARTS = 64  # Looking through more takes longer than packing them.
 _MAX_DEPTH = 8
+_joined = itertools.chain.from_iterable
 
 
 class Boxed(NamedTuple):
@@ -43,20 +44,20 @@ def plain(value: Any) -> Any:
     kind = type(value)
     if kind not in _CONTAINERS or len(value) > _MAX_PARTS:
         return value if kind in SCALARS else NOT_PLAIN
-    for part in get_referents(value) if kind is dict else value:
-        if type(part) not in SCALARS:
+    for part in value:
+        if type(part) not in SCALARS or (kind is dict and type(value[part]) not in SCALARS):
             return NOT_PLAIN
     return value if kind is tuple else value.copy()
 
 
-def as_sequence(iterable: Iterable[Any]) -> Sequence[Any]:
-    """The items of a map. A NumPy array of numbers or of short rows travels in slices."""
+def as_sequence(iterable: Any) -> Sequence[Any]:
+    """As good as `list(iterable)`. An array of numbers or of short rows travels in slices."""
     if type(iterable) is getattr(sys.modules.get("numpy"), "ndarray", None):
         from mpnb._wire import arrays
 
         if arrays.has_small_items(iterable):
-            return iterable  # type: ignore[return-value]
-    return iterable if type(iterable) in (range, list, tuple) else list(iterable)  # type: ignore[return-value]
+            return iterable.copy() if iterable.ndim == 1 else iterable  # type: ignore[no-any-return]
+    return iterable if type(iterable) is range else list(iterable)
 
 
 def all_plain(values: Sequence[Any]) -> bool:
@@ -64,7 +65,7 @@ def all_plain(values: Sequence[Any]) -> bool:
 
     They may be nested a little, so long as no list or dict is in two places.
     """
-    if not isinstance(values, list | tuple):  # A range, or an array from `as_sequence`.
+    if not isinstance(values, list):  # A range, or an array from `as_sequence`.
         return True
     allowance = _MAX_PARTS * len(values)
     mutable: list[Any] = []
@@ -82,7 +83,8 @@ def all_plain(values: Sequence[Any]) -> bool:
             mutable += level
         if (allowance := allowance - sum(map(len, level))) < 0:
             return False
-        level = get_referents(*level)
+        dicts = [each for each in level if type(each) is dict] if dict in kinds else ()
+        level = [*_joined(level), *_joined(map(dict.values, dicts))]
     return False
 
 
@@ -92,8 +94,8 @@ def _kinds(values: Sequence[Any]) -> set[type]:
     return {kinds[0]} if is_uniform else set(kinds)
 
 
-def copy_of(values: Sequence[Any]) -> Sequence[Any]:
-    """For values that are `all_plain`."""
-    if isinstance(values, list | tuple) and not are_scalars(values):
+def frozen(values: Sequence[Any]) -> Sequence[Any]:
+    """Values that are `all_plain`, out of reach of later changes to them."""
+    if isinstance(values, list) and not are_scalars(values):
         return pickle.loads(pickle.dumps(values, 5))  # type: ignore[no-any-return]
     return copy.copy(values)

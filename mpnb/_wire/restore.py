@@ -80,10 +80,11 @@ class Restored:
         """The root as it was sent, unless it shares objects with globals and so lasts like one."""
         return self.root if self._root_wire is None else _load(self._root_wire)
 
-    def root_is_within(self, nbytes: int) -> bool:
-        """Whether `fresh_root` reads only a pickle of at most this size."""
+    @property
+    def root_pickle(self) -> bytes | None:
+        """All that `fresh_root` reads, if that is only a pickle."""
         wire = self._root_wire
-        return wire is not None and wire[1] is None and len(wire[0]) <= nbytes
+        return wire[0] if wire and wire[1] is None else None
 
     def _apply(self, imports: list[str], absent: list[Key]) -> None:
         for module in imports:

@@ -3,9 +3,9 @@
 Each item is meant to get a fresh copy of what it is given. For a vocabulary or a model that every
 item holds, unpickling those copies would cost far more than the work.
 
-Checking a copy costs about as much as making one, so not every use is checked. But a change never
-reaches beyond its *span*: the items that `multiprocessing` would put in one chunk, where they would
-share one unchecked copy.
+Checking a copy may cost about as much as making one, so not every use is checked. But a change
+never reaches beyond its *span*: the items that `multiprocessing` would put in one chunk, where they
+would share one unchecked copy.
 """
 
 import contextlib
@@ -18,8 +18,9 @@ from typing import Any
 
 from mpnb._os.handles import view_of
 from mpnb._wire.encoder import Encoder, Travel
-from mpnb._wire.glossary import LEARN_AFTER, learn
+from mpnb._wire.glossary import LEARN_AFTER, Glossary, learn
 from mpnb._wire.restore import Restored
+from mpnb._wire.tables import Outline
 
 LARGE_PICKLE = 2048  # Bytes.
 _CHECK_SHARE = 0.1  # Of the worker's time.
@@ -29,7 +30,7 @@ _MAX_BUFFER_RATIO = 1000  # Beyond this, checking its arrays costs more than unp
 class _Fingerprinter(Encoder):
     def __init__(self) -> None:
         super().__init__(Travel.RETURNED)
-        self.by_value = False
+        self.by_value = self.inlines = False
         self.gradients = 0  # A pickle leaves them out.
 
     def reducer_override(self, obj: Any) -> Any:
@@ -37,14 +38,17 @@ class _Fingerprinter(Encoder):
             self.gradients += obj.grad is not None
         return super().reducer_override(obj)
 
-    def fingerprint(self, obj: object) -> tuple[int, int] | None:
-        """None if the object is better unpickled again than checked."""
+    def fingerprint(self, obj: object, tables: Glossary | None) -> tuple[int, int]:
+        """Raises if the object is better unpickled again than checked."""
+        if tables:
+            self.memo = tables.memo
         self.dump(obj)
         data = b"".join(self._chunks)
         buffers = sum(region.stop - region.start for region in self._regions)
         on_a_gpu = any(region.fetch for region in self._regions)
-        if len(data) < LARGE_PICKLE or buffers > _MAX_BUFFER_RATIO * len(data) or on_a_gpu:
-            return None
+        is_small = len(data) < LARGE_PICKLE and not tables
+        if is_small or buffers > _MAX_BUFFER_RATIO * max(len(data), LARGE_PICKLE) or on_a_gpu:
+            raise ValueError("it is not worth checking")
         checksum = zlib.crc32(data)
         for each in self._regions:
             bytes_ = view_of(each.address + each.start, each.stop - each.start, None)
@@ -52,11 +56,25 @@ class _Fingerprinter(Encoder):
         return checksum, self.gradients
 
 
-def _fingerprint(obj: object) -> object:
+def _check_for(obj: object) -> Callable[[], bool] | None:
+    """A check that the object is as it is now, if one is worth making."""
+
+    def fingerprint(obj: object, tables: Glossary | None = None) -> object:
+        return _Fingerprinter().fingerprint(obj, tables)
+
     try:
-        return _Fingerprinter().fingerprint(obj)
+        whole = fingerprint(obj)
     except Exception:
         return None
+    outline = Outline.of(obj, fingerprint)
+
+    def check() -> bool:
+        try:
+            return outline.matches(obj) if outline else fingerprint(obj) == whole
+        except Exception:
+            return False
+
+    return check
 
 
 class Reused:
@@ -67,40 +85,49 @@ class Reused:
 
     def __init__(self, restored: Restored) -> None:
         self._load: Callable[[], Any] = restored.fresh_root
-        self._is_small = restored.root_is_within(LARGE_PICKLE)
+        self._pickle = restored.root_pickle
         self._copy: Any = None
-        self._fingerprint: object = None
+        self._check: Callable[[], bool] | None = None
         self._uses = 0
-        self._check_at = 0.0
-        self._last_span = -1
+        self._load_seconds = self._check_at = 0.0
+        self._checked_span = -1
 
     def take(self, index: int, span: int) -> Any:
         self._uses += 1
-        if self._uses == 2 and span > 1:  # Not sooner, since many jobs give a worker only one item.
-            self._copy = self._load()
-            self._fingerprint = _fingerprint(self._copy)
-        elif self._fingerprint is None:
-            if self._uses == LEARN_AFTER and self._is_small:
-                self._load = _quicker(self._load)
-            return self._load()
-        elif (now := time.monotonic()) >= self._check_at or index // span != self._last_span:
-            if _fingerprint(self._copy) != self._fingerprint:
-                self._copy = self._fingerprint = None
-                return self._load()
-            self._check_at = now + (time.monotonic() - now) / _CHECK_SHARE
-            self._last_span = index // span
-        return self._copy
+        if self._uses == 2:  # Not sooner, since many jobs give a worker only one item.
+            start = time.monotonic()
+            copy = self._load()
+            self._load_seconds = time.monotonic() - start
+            self._check = _check_for(copy)
+            self._copy = copy if self._check else None
+            return copy
+        if self._check and self._still_serves(self._check, index // span, span):
+            return self._copy
+        self._copy = self._check = None
+        if self._uses == LEARN_AFTER and self._pickle and len(self._pickle) < LARGE_PICKLE:
+            self._load = _quicker_loads(self._pickle) or self._load
+        return self._load()
+
+    def _still_serves(self, check: Callable[[], bool], number: int, span: int) -> bool:
+        now = time.monotonic()
+        if now < self._check_at and number == self._checked_span:
+            return True
+        is_unchanged, seconds = check(), time.monotonic() - now
+        self._check_at, self._checked_span = now + seconds / _CHECK_SHARE, number
+        # Only the first check is judged, since any one of many may be held up.
+        return is_unchanged and (self._uses > 3 or seconds < 2 * span * self._load_seconds)
 
 
-def _quicker(load: Callable[[], Any]) -> Callable[[], Any]:
-    """The same copies of a small object, without finding its function and class each time."""
+def _quicker_loads(original: bytes) -> Callable[[], Any] | None:
+    """Makes the same copies, without finding their function and classes each time."""
     with contextlib.suppress(Exception):
-        sample, encoder = load(), Encoder(Travel.STARTED)
-        glossary = learn(encoder, sample)
-        data, table = encoder.pack(sample, glossary)
-        if not (table or encoder.handles):
+        sample, encoder = pickle.loads(original), Encoder(Travel.STARTED)
+        # A second round trip changes some things, such as the order of a set.
+        if encoder.pack(sample) == (original, None):
+            glossary = learn(encoder, sample)
+            data, _ = encoder.pack(sample, glossary)
             return functools.partial(pickle.loads, data, buffers=glossary.words)
-    return load
+    return None
 
 
 def parts_of(item: Any) -> list[Any] | None:

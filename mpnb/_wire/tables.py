@@ -15,7 +15,6 @@ from typing import Any
 
 from mpnb._os import writes
 from mpnb._os.handles import view_of
-from mpnb._wire.encoder import Encoder
 from mpnb._wire.glossary import Glossary
 from mpnb._wire.immutables import is_immutable
 from mpnb._wire.private import containers
@@ -79,21 +78,32 @@ def _large_containers(value: Any) -> Iterator[Any]:
             todo += gc.get_referents(each)[:_LARGE]
 
 
-class Outline:
-    """A value's tables, and a pickle of the rest. Making one may raise, as pickling may."""
+Describe = Callable[[Any, Glossary], object]  # Pickles a value, but not the glossary's words.
 
-    def __init__(self, value: Any, new_encoder: Callable[[], Encoder]) -> None:
-        self._encoder = new_encoder
-        tables = map(_Table, _large_containers(value))
-        self._tables = [table for table in tables if is_immutable(table.parts)]
-        if not self._tables:
-            raise ValueError("the value has no large container of immutable things")
-        self._glossary = Glossary([table.container for table in self._tables])
-        self._rest = new_encoder().pack(value, self._glossary)
+
+class Outline:
+    """A value's tables, and a description of the rest."""
+
+    def __init__(self, value: Any, tables: list[_Table], describe: Describe) -> None:
+        self._tables = tables
+        self._describe = describe
+        self._glossary = Glossary([table.container for table in tables])
+        self._rest = describe(value, self._glossary)
+
+    @staticmethod
+    def of(value: Any, describe: Describe) -> "Outline | None":
+        """None if the value has no large container of immutable things, or can't be described."""
+        try:
+            tables = [
+                each for each in map(_Table, _large_containers(value)) if is_immutable(each.parts)
+            ]
+            return Outline(value, tables, describe) if tables else None
+        except Exception:
+            return None
 
     def matches(self, value: Any) -> bool:
         """False may also mean that the value was changed and then put back."""
         return (
             all(table.is_unchanged() for table in self._tables)
-            and self._encoder().pack(value, self._glossary) == self._rest
+            and self._describe(value, self._glossary) == self._rest
         )

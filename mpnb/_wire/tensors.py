@@ -31,9 +31,12 @@ def _reduce_tensor(encoder: Encoder, tensor: Tensor) -> Any:
     trainable = tensor.requires_grad and tensor.is_leaf
     make: Any
     if tensor.layout is _STRIDED:
+        if private.is_zero_tensor(tensor):
+            tensor = tensor.clone()
         flags = tensor.is_conj() | tensor.is_neg() * _NEGATIVE
         if plain and not trainable and not tensor.__dict__:
-            small = encoder.inlines_tensors and not flags and _reduce_small(encoder, tensor)
+            inline = encoder.inlines and encoder.travel is Travel.RETURNED and not flags
+            small = inline and _reduce_small(encoder, tensor)
             return small or (_view, (*_describe(encoder, tensor), flags))
         make, parts = _view, (*_describe(encoder, tensor), flags)
     elif tensor.is_mkldnn:
@@ -56,6 +59,7 @@ def _reduce_small(encoder: Encoder, tensor: Tensor) -> Any:
     if not (
         0 < nbytes == storage.nbytes() < INLINE_BELOW
         and tensor.is_cpu
+        and tensor.data_ptr()
         and tensor.is_contiguous()
         and storage.resizable()  # Memory that is shared through NumPy is not.
         and not storage.is_shared()
@@ -118,7 +122,8 @@ def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
     storage = tensor.untyped_storage()
     offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
     memory: object = storage
-    if encoder.storages.setdefault(storage) is not None:
+    encoder.storages.setdefault(storage, None)
+    if encoder.storages[storage] is not None:
         pass  # `_reduce_storage` will find it in the tensor that holds its bytes.
     elif tensor.is_cpu:
         memory = _shared_memory(encoder, storage, tensor) or encoder.place(
@@ -244,7 +249,8 @@ def _reduce_typed_storage(encoder: Encoder, storage: Any) -> Any:
 
 
 def _reduce_storage(encoder: Encoder, storage: UntypedStorage) -> Any:
-    if (holder := encoder.storages.setdefault(storage)) is not None:
+    holder = encoder.storages.setdefault(storage, None)
+    if holder is not None:
         return operator.methodcaller("untyped_storage"), (holder,)
     device, nbytes = storage.device, storage.nbytes()
     if device.type == "meta" or (not nbytes and device.type != "cpu"):

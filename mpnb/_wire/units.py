@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from mpnb._os import segments
 from mpnb._wire import definitions
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
+from mpnb._wire.glossary import Glossary
 from mpnb._wire.immutables import is_immutable
 from mpnb._wire.tables import Outline
 
@@ -83,21 +84,23 @@ class Unit:
                 return True
         if self._newer is not None:
             return False
-        outline, new_encoder = None, functools.partial(Encoder, Travel.STARTED, **self.options)
         with contextlib.suppress(Exception):
             if self._outline and self._outline.matches(value):
                 return True
-            if self._outline:
-                self._outline, self._comparisons = None, 0
-            self._comparisons += 1
-            if self._comparisons == _OUTLINE_AFTER and len(self.packed[0]) >= OUTLINE_FROM:
-                outline = Outline(value, new_encoder)  # First, so that no change comes between.
-        encoder = new_encoder()
+        return self._pickles_the_same(value)
+
+    def _pickles_the_same(self, value: Any) -> bool:
+        self._comparisons = 1 if self._outline else self._comparisons + 1
+        self._outline = outline = None
+        if self._comparisons == _OUTLINE_AFTER and len(self.packed[0]) >= OUTLINE_FROM:
+            # Before the comparison, so that no change can come between the two.
+            outline = Outline.of(value, functools.partial(_pack, self.options))
+        encoder = Encoder(Travel.STARTED, **self.options)
         with contextlib.suppress(Exception):
             if encoder.pack(value) == self.packed:
                 self._outline = outline
                 return True
-        self._outline, self._newer = None, encoder.snapshots  # For the unit that replaces this one.
+        self._newer = encoder.snapshots  # For the unit that replaces this one.
         return False
 
     @property
@@ -123,6 +126,10 @@ class Unit:
             reached = Encoder(Travel.STARTED, **self.options).visit(self.value)
             self._parts = {id(part): part for part in reached if _can_be_aliased(part)}
         return self._parts
+
+
+def _pack(options: Mapping[str, bool], value: Any, tables: Glossary) -> object:
+    return Encoder(Travel.STARTED, **options).pack(value, tables)
 
 
 def _layout(value: Any) -> tuple[Any, ...] | None:

@@ -52,6 +52,7 @@ class Batch:
         self._packed_count = 0
         self._glossary: Glossary | None = None
         self._words: list[str | bytes] = []
+        # Results that need no look at the clock. While it is empty, every result gets one.
         self._unchecked = set(SCALARS) if order.tiny and not order.timed else set()
         self._delivered = order.first
         self._due = 0.0
@@ -88,10 +89,10 @@ class Batch:
                     value = call(*item) if star else call(item)
                     if type(value) in unchecked:
                         values.append(value)
-                    elif (copy := plain(value)) is not NOT_PLAIN and unchecked:
-                        values.append(copy)
+                    elif (wire := plain(value)) is not NOT_PLAIN and unchecked:
+                        values.append(wire)
                     else:
-                        self._add(value, copy)
+                        self._add(value, wire)
                 return
             except SystemExit:
                 self._deliver(final=False)

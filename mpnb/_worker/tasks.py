@@ -155,7 +155,9 @@ class Loop:
                 seed, job = seeded
                 # Calls to `apply` are numbered one by one, however they came to be grouped.
                 profile.seed_everything(seed, *((job + index,) if is_apply else (job, index)))
-            return task(*item, **keywords) if keywords else task(*item) if star else task(item)
+            if keywords:
+                return task(*item, **keywords)
+            return task(*item) if star else task(item)
 
         return call, False
 

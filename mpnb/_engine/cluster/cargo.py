@@ -120,7 +120,7 @@ class ItemEncoder(_Refusing):
 
     def __init__(self) -> None:
         super().__init__("the task's argument")
-        self.inlines_tensors = False  # The check needs their arrivals.
+        self.inlines = False  # The check needs their arrivals.
 
     def reducer_override(self, obj: Any) -> Any:
         self.by_value = _is_tensor(obj) and _was_shared_in_passing(obj)

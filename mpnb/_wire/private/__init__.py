@@ -181,6 +181,21 @@ def make_subclass(cls: type, tensor: Any, requires_grad: bool) -> Any:
     return _torch().Tensor._make_subclass(cls, tensor, requires_grad)
 
 
+def is_zero_tensor(tensor: Any) -> bool:
+    """Whether it is one of the all-zero gradients that autograd makes without memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def modes_are_on() -> bool:
+    """Whether a tensor made in this thread may differ from one made in another."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(
+        torch.is_inference_mode_enabled()
+        or torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
 def negative_view(tensor: Any) -> Any:
     return _torch()._neg_view(tensor)
 

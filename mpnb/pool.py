@@ -1,5 +1,6 @@
 """`Pool`: the interface of `multiprocessing.Pool`, and more."""
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from mpnb import _checks, widgets
 from mpnb._engine import shortcut
-from mpnb._engine.applies import ApplyCalls
+from mpnb._engine.applies import ApplyCalls, without_partial
 from mpnb._engine.calls import Call, MapCall, Options
 from mpnb._engine.code import Code
 from mpnb._engine.engine import Engine
@@ -375,6 +376,8 @@ class Pool:
         """An `AsyncResult`, or for a blocking call perhaps the result itself."""
         __tracebackhide__ = True
         engine, args = self._engine, tuple(args)
+        if type(function) is functools.partial:
+            function, args, kwargs = without_partial(function, args, kwargs)
         code = self._code(function)
         with self._lock:
             self._check_running()

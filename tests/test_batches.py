@@ -345,3 +345,28 @@ def test_the_pace_of_an_earlier_map_does_not_put_all_items_on_one_worker(pool, c
     job = pool.status().jobs[-1].id
     assert [span.items for span in pool.status().spans if span.job == job] == [1, 1]
     assert len({span.worker for span in pool.status().spans if span.job == job}) == 2
+
+
+def test_a_loop_over_new_partials_is_one_job(pool):
+    def task(first, second, *, third, fourth):
+        return first, second, third, fourth
+
+    partials = [functools.partial(task, index, third=0, fourth=0) for index in range(50)]
+    results = [pool.apply_async(each, ("b",), {"fourth": 1}) for each in partials]
+    assert [each.get() for each in results] == [(index, "b", 0, 1) for index in range(50)]
+    assert [job.total for job in pool.status().jobs] == [50]
+    tensor = torch.zeros(1)
+    pool.apply(functools.partial(torch.Tensor.add_, tensor), (1,))
+    assert tensor.item() == 0
+
+
+def test_an_executor_cancels_all_waiting_futures_at_once(make_pool, flag):
+    executor, began, gate = make_pool(1).executor(), flag(), flag()
+    running = executor.submit(lambda: (began.set(), gate.wait()))
+    began.wait()
+    waiting = [executor.submit(abs, index) for index in range(2000)]
+    executor.shutdown(wait=False, cancel_futures=True)
+    assert all(each.cancelled() for each in waiting) and not running.done()
+    gate.set()
+    executor.shutdown()
+    assert running.exception() is None

@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from mpnb._wire import private, regions
 from tests.support import run_script
@@ -142,6 +143,7 @@ def test_storages_that_torch_shares():
 def test_storages_by_name(tmp_path):
     source = """
         import torch
+from torch.utils.flop_counter import FlopCounterMode
         from mpnb._wire import private
         storage = torch.ones(2, dtype=torch.uint8).untyped_storage()
         private.storage_from_name(private.shared_name(storage))[0] = 5
@@ -222,3 +224,16 @@ def test_torchs_settings():
     put("mkldnn", "conv", "bf16")
     assert torch.backends.mkldnn.conv.fp32_precision == "bf16"
     put("mkldnn", "conv", before)
+
+
+def test_a_gradient_without_memory_is_recognized():
+    x = torch.ones(2, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert private.is_zero_tensor(zeros) and not private.is_zero_tensor(zeros.clone())
+
+
+def test_modes_that_change_new_tensors_are_seen():
+    assert not private.modes_are_on()
+    for mode in (torch.inference_mode(), torch.device("meta"), FlopCounterMode(display=False)):
+        with mode:
+            assert private.modes_are_on()

@@ -161,3 +161,9 @@ def test_a_reused_argument_is_checked_for_each_item_of_an_imap(pool):
     results = list(pool.imap(functools.partial(task, numbered(50_000)), range(300)))
     assert {number for number, *_ in results} == {7}
     assert len({copy[1:] for copy in results[:100]}) <= 4
+
+
+def test_globals_that_share_a_large_container_still_share_it(pool):
+    vocabulary = words(50_000)
+    holder = types.SimpleNamespace(words=vocabulary)
+    assert pool.apply(lambda: holder.words is vocabulary)

@@ -1,7 +1,8 @@
 """`apply` and `apply_async`."""
 
+import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from mpnb._engine.backlog import GONE, Backlog
@@ -15,6 +16,18 @@ from mpnb.errors import CancelledError
 
 if TYPE_CHECKING:
     from mpnb._engine.engine import Engine
+
+
+def without_partial(
+    function: functools.partial[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+) -> tuple[Any, tuple[Any, ...], Mapping[str, Any] | None]:
+    """The same call, in a form that lets a loop over new partials of one function share batches.
+
+    Only for scalars: a tensor in a partial is copied, but as an argument it would be shared.
+    """
+    if not are_scalars((*function.args, *function.keywords.values())):
+        return function, args, kwargs
+    return function.func, (*function.args, *args), {**function.keywords, **(kwargs or {})}
 
 
 class ApplyCalls(Call):

@@ -54,9 +54,13 @@ class Driver:
             self.wake()
 
     def call_when_awake(self, function: Callable[..., Any], *args: Any) -> None:
-        """Without waking the driver, and not if the same call is already waiting."""
-        if (function, args) not in self._calls:
-            self._calls.append((function, args))
+        """Without waking the driver, and not if the same call is the last one waiting."""
+        try:
+            if self._calls[-1] == (function, args):
+                return
+        except IndexError:
+            pass
+        self._calls.append((function, args))
 
     def call_first(self, function: Callable[..., Any], *args: Any) -> None:
         self._calls.appendleft((function, args))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from mpnb._engine import driver
 from mpnb._engine.results import AsyncResult, Callbacks
 from mpnb.errors import CancelledError
 
@@ -28,10 +29,15 @@ class _Future(concurrent.futures.Future[Any]):
             self.set_result(value)
 
 
+def _withdraw(futures: list[_Future]) -> list[_Future]:
+    """From the last, since a worker that is free would be given the first of those left."""
+    return [each for each in reversed(futures) if each.call._cancel(even_running=False)]
+
+
 class PoolExecutor(concurrent.futures.Executor):
     def __init__(self, apply_async: Callable[..., AsyncResult[Any]]) -> None:
         self._apply_async = apply_async
-        self._unfinished: set[_Future] = set()
+        self._unfinished: dict[_Future, None] = {}
         self._callbacks = Callbacks()  # Not the pool's, whose callbacks may wait for a future.
         self._open = True
         self._lock = threading.RLock()
@@ -42,8 +48,8 @@ class PoolExecutor(concurrent.futures.Executor):
                 raise RuntimeError("cannot schedule new futures after shutdown")
             future = _Future()
             future.call = self._apply_async(fn, args, kwargs)
-            self._unfinished.add(future)
-            future.add_done_callback(self._unfinished.discard)  # type: ignore[arg-type]
+            self._unfinished[future] = None
+            future.add_done_callback(self._unfinished.pop)  # type: ignore[arg-type]
         future.call._when_ready(lambda: self._callbacks.add(future.copy_outcome))
         return future
 
@@ -51,8 +57,11 @@ class PoolExecutor(concurrent.futures.Executor):
         with self._lock:
             self._open = False
             futures = list(self._unfinished)
-        for future in futures if cancel_futures else ():
-            future.cancel()
+        if cancel_futures:
+            # In one turn of the driver, so that none starts meanwhile.
+            withdrawn = driver.current().run(_withdraw, futures)
+            for future in withdrawn:
+                concurrent.futures.Future.cancel(future)
         if wait:
             concurrent.futures.wait(futures)
             self._callbacks.join()

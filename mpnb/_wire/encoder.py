@@ -78,9 +78,11 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             self.storages.clear()
             self.memo = _NO_MEMO
 
-    def visit(self, obj: object) -> Iterable[Any]:
-        """Every object that packing `obj` would reach."""
+    def visit(self, obj: object, glossary: "Glossary | None" = None) -> Iterable[Any]:
+        """Every object that packing `obj` would reach, and the glossary's words."""
         try:
+            if glossary:
+                self.memo = glossary.memo
             _dump(self, obj)
             return [each for _, each in self.memo.copy().values()] + [*self.storages]
         finally:

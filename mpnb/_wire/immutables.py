@@ -1,6 +1,7 @@
 """Which values can change only by being replaced."""
 
 import enum
+import itertools
 import logging
 import pathlib
 import re
@@ -41,7 +42,7 @@ def is_immutable(value: Any) -> bool:
     if kind in ATOMS or isinstance(value, _IMMUTABLE):
         return True
     if kind is tuple or kind is frozenset:
-        return set(map(type, value)) <= ATOMS or all(map(is_immutable, value))
+        return _are_rows_of_atoms(value) or all(map(is_immutable, value))
     if kind is types.BuiltinFunctionType:
         return value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)
     package = str(kind.__module__).partition(".")[0]
@@ -49,3 +50,12 @@ def is_immutable(value: Any) -> bool:
         package in ("torch", "numpy", "collections", "_collections")
         and kind.__name__ in _IMMUTABLE_NAMES
     )
+
+
+def _are_rows_of_atoms(parts: Any) -> bool:
+    """The usual large case, at the speed of C: each part is an atom, or a tuple of atoms."""
+    kinds = set(map(type, parts)) - ATOMS
+    if kinds != {tuple}:
+        return not kinds
+    rows = [part for part in parts if type(part) is tuple]
+    return ATOMS.issuperset(map(type, itertools.chain.from_iterable(rows)))

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from mpnb._wire import capture, definitions, units
 from mpnb._wire.encoder import ATOMS, Packed
+from mpnb._wire.tables import flat_containers
 from mpnb._wire.units import Check, Home, Unit
 
 Path = tuple[str, ...]  # Attribute names, from the module down.
@@ -214,8 +215,9 @@ class Watched:
         with contextlib.suppress(Exception):
             if _is_plain(value):
                 unit = self.units[path] = Unit(value, {})
-                is_small = len(unit.packed[0]) < units.OUTLINE_FROM
-                if unit.mutable and is_small and _is_builtin_data(value):
+                is_large = unit.mutable and len(unit.packed[0]) >= units.OUTLINE_FROM
+                is_table = is_large and any(each is value for each in flat_containers(value))
+                if unit.mutable and not is_table and _is_builtin_data(value):
                     self._data.append(value)
                 elif unit.mutable:
                     self.checks.append(functools.partial(unit.matches, value))

@@ -78,6 +78,11 @@ def _large_containers(value: Any) -> Iterator[Any]:
             todo += gc.get_referents(each)[:_LARGE]
 
 
+def flat_containers(value: Any) -> list[Any]:
+    """The large containers of immutable things in a value."""
+    return [each for each in _large_containers(value) if is_immutable(_parts(each))]
+
+
 Describe = Callable[[Any, Glossary], object]  # Pickles a value, but not the glossary's words.
 
 

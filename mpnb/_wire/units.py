@@ -19,13 +19,12 @@ from mpnb._wire import definitions
 from mpnb._wire.encoder import ATOMS, Encoder, Travel
 from mpnb._wire.glossary import Glossary
 from mpnb._wire.immutables import is_immutable
-from mpnb._wire.tables import Outline
+from mpnb._wire.tables import Outline, flat_containers
 
 Check = Callable[[], bool]
 
 _SPILL_FROM = 1 << 16
 OUTLINE_FROM = 1 << 11  # Bytes of pickle.
-_OUTLINE_AFTER = 3  # Comparisons. Making one costs about as much as these did.
 _MUTABLE = (list, dict, set, bytearray, collections.deque)
 
 
@@ -71,7 +70,7 @@ class Unit:
         layout = _layout(value) if len(self.snapshots) == 1 else None
         self._layout = layout if layout and layout[0] == self.snapshots[0].original else None
         self._wire: Any = None
-        self._comparisons = 0
+        self._may_have_tables = len(self.packed[0]) >= OUTLINE_FROM
         self._outline: Outline | None = None
         self._parts: dict[int, Any] | None = None
 
@@ -90,11 +89,11 @@ class Unit:
         return self._pickles_the_same(value)
 
     def _pickles_the_same(self, value: Any) -> bool:
-        self._comparisons = 1 if self._outline else self._comparisons + 1
         self._outline = outline = None
-        if self._comparisons == _OUTLINE_AFTER and len(self.packed[0]) >= OUTLINE_FROM:
+        if self._may_have_tables:
             # Before the comparison, so that no change can come between the two.
             outline = Outline.of(value, functools.partial(_pack, self.options))
+            self._may_have_tables = outline is not None
         encoder = Encoder(Travel.STARTED, **self.options)
         with contextlib.suppress(Exception):
             if encoder.pack(value) == self.packed:
@@ -123,7 +122,9 @@ class Unit:
 
     def mutable_parts(self) -> Collection[int]:
         if self._parts is None:
-            reached = Encoder(Travel.STARTED, **self.options).visit(self.value)
+            is_large = len(self.packed[0]) >= _SPILL_FROM
+            closed = Glossary(flat_containers(self.value)) if is_large else None
+            reached = Encoder(Travel.STARTED, **self.options).visit(self.value, closed)
             self._parts = {id(part): part for part in reached if _can_be_aliased(part)}
         return self._parts
 

@@ -86,6 +86,32 @@ def speed_up() -> None:
     row("A CPU-bound map, against two independent processes", f"{independent / pooled:.0%}")
 
 
+def trivial_floor() -> None:
+    """What a trivial item costs with no pool at all, in two processes that share the cores."""
+    setup = """
+import mmap, pickle
+items, position = list(range(1000, 17_000)), memoryview(mmap.mmap(-1, 8)).cast("q")
+def task(x): return x + 1
+def trip(values): return pickle.loads(pickle.dumps(values))
+def bare(items): return [task(item) for item in items]
+def recorded(items, index=0, scalars={int}):
+    values = []
+    for item in items:
+        position[0] = index = index + 1
+        value = task(item)
+        if type(value) in scalars:
+            values.append(value)
+    return values
+"""
+    bare, recorded = (
+        in_new_pythons(setup, f"for _ in range(200): trip({loop}(trip(items)))", at_once=2)
+        / (2 * 200 * 16_000)
+        for loop in ("bare", "recorded")
+    )
+    row("Floor for a trivial item: pickling and the call", f"{bare * 1e6:.3f} µs")
+    row("The same, recording the item and checking the result", f"{recorded * 1e6:.3f} µs")
+
+
 def with_new_data(mebibytes: int, work: Callable[[torch.Tensor], Any]) -> float:
     """The median of five, each after a pause in which memory kept for reuse is given back."""
     times = []
@@ -144,5 +170,5 @@ def memory() -> None:
 if __name__ == "__main__":
     row("Measure", "Result")
     row("---", "---")
-    for part in (start_up, in_a_kernel, speed_up, memory, growth):
+    for part in (start_up, in_a_kernel, speed_up, trivial_floor, memory, growth):
         part()

@@ -370,3 +370,17 @@ def test_an_executor_cancels_all_waiting_futures_at_once(make_pool, flag):
     gate.set()
     executor.shutdown()
     assert running.exception() is None
+
+
+@pytest.mark.parametrize("odd", [[], "text", np.float32(1), lambda: 0, True, None])
+def test_one_odd_item_among_many_numbers_is_its_own(make_pool, odd):
+    def kind_of(item):
+        if type(item) is list:
+            item.append(0)
+            return len(item)
+        return type(item).__name__
+
+    items = [odd if index % 10_000 == 9000 else index for index in range(100_000)]
+    items[9001::10_000] = [odd] * 10
+    expected = [kind_of(copy.copy(item)) for item in items]
+    assert make_pool().map(kind_of, items) == expected

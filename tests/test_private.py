@@ -143,7 +143,6 @@ def test_storages_that_torch_shares():
 def test_storages_by_name(tmp_path):
     source = """
         import torch
-from torch.utils.flop_counter import FlopCounterMode
         from mpnb._wire import private
         storage = torch.ones(2, dtype=torch.uint8).untyped_storage()
         private.storage_from_name(private.shared_name(storage))[0] = 5

@@ -14,7 +14,7 @@ from mpnb._engine.jobs import Batch, Job
 from mpnb._engine.results import AsyncResult, Callback
 from mpnb._engine.route import Route
 from mpnb._wire import diagnose
-from mpnb._wire.plain import all_plain, frozen
+from mpnb._wire.plain import all_plain, as_numbers, frozen
 from mpnb.status import JobState, JobStatus
 
 if TYPE_CHECKING:
@@ -174,6 +174,8 @@ class MapCall(Call):
 
     def shipment(self, batch: Batch) -> Shipment:
         chosen = self._items[batch.first : batch.stop]
+        if numbers := as_numbers(chosen):
+            return Shipment(numbers)
         if all_plain(chosen):
             return Shipment(chosen)
         self._holds_packed = True

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any, NamedTuple
 
 from mpnb._engine.code import Code, CodeCache, Extra
@@ -36,7 +36,7 @@ class Item(NamedTuple):
 
 
 class Shipment(NamedTuple):
-    wires: Sequence[Any]
+    wires: Sized
     any_packed: bool = False
     extras: dict[int, bytes] | None = None
     words: Sequence[Any] = ()

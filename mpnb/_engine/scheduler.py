@@ -13,7 +13,7 @@ from typing import Protocol
 from mpnb._engine.jobs import Batch, Job, Loss, Seat, State
 
 GRACE_SECONDS = 0.05  # For a cancelled batch to deliver its finished items.
-MAX_BATCH = 1 << 14  # More would not fit a socket, and workers would wait while it was pickled.
+MAX_BATCH = 1 << 15  # More would not fit a socket, and workers would wait while it was pickled.
 MAX_FALSE_STARTS = 3
 
 

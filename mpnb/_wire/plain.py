@@ -8,11 +8,13 @@
 """
 
 import copy
+import io
 import itertools
 import pickle
 import sys
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
 
 from mpnb._wire.encoder import ATOMS
 from mpnb._wire.regions import Table
@@ -23,6 +25,7 @@ SCALARS = set(ATOMS)  # `arrays` adds NumPy's numbers.
 _CONTAINERS = frozenset({tuple, list, dict})
 _MAX_PARTS = 64  # Looking through more takes longer than packing them.
 _MAX_DEPTH = 8
+_MANY = 1000
 _joined = itertools.chain.from_iterable
 
 
@@ -86,6 +89,38 @@ def all_plain(values: Sequence[Any]) -> bool:
         dicts = [each for each in level if type(each) is dict] if dict in kinds else ()
         level = [*_joined(level), *_joined(map(dict.values, dicts))]
     return False
+
+
+class _NumberPickler(pickle.Pickler):
+    def reducer_override(self, obj: object) -> NoReturn:
+        raise pickle.PicklingError("it is not a number")
+
+
+@dataclass
+class Numbers:
+    """A list of numbers that is already pickled. It arrives as that list."""
+
+    count: int
+    data: bytes
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __reduce__(self) -> Any:
+        return pickle.loads, (self.data,)
+
+
+def as_numbers(values: Sequence[Any]) -> Numbers | None:
+    """For a long list of numbers, pickling is also the quickest way to see that it is one."""
+    if type(values) is not list or len(values) < _MANY or type(values[0]) not in (int, float):
+        return None
+    pickler = _NumberPickler(file := io.BytesIO(), 5)
+    try:
+        pickler.dump(values)
+    except (pickle.PicklingError, RecursionError):
+        return None
+    # The memo holds the list, and any text or container in it.
+    return Numbers(len(values), file.getvalue()) if len(pickler.memo.copy()) == 1 else None
 
 
 def _kinds(values: Sequence[Any]) -> set[type]:

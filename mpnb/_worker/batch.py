@@ -178,9 +178,11 @@ class Batch:
 
     def _deliver(self, final: bool) -> None:
         with self._lock:
-            values = self._values[:]
+            values = self._values
+            if not final:  # The main thread may be adding to it.
+                values = values[:]
+                del self._values[: len(values)]
             self._delivered += len(values)
-            del self._values[: len(values)]
             handles = list(self._encoder.handles.values())
             parts = values, self._any_packed, self._failures, self._definitions, self._words
             self._link.send(("results", self.id, self._stop, final, *parts), handles)

@@ -110,7 +110,7 @@ def plot(rows: dict[str, Row], path: str) -> None:
     axes.bar_label(bars, [f"{each:.1f}x" for each in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="mpnb's speed over the fastest peer's")
-    axes.set_xlim(min(*ratios, 1) / 2, max(ratios) * 2)
+    axes.set_xlim(min(*ratios, 1) / 2.5, max(ratios) * 3)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.xaxis.set_minor_formatter("")
     axes.margins(y=0.01)

@@ -339,6 +339,7 @@ def test_one_closure_among_the_items_is_not_sent_with_the_others(make_pool):
 
 @pytest.mark.parametrize("chunksize", [None, 1])
 def test_the_pace_of_an_earlier_map_does_not_put_all_items_on_one_worker(pool, chunksize):
+    pool.broadcast(int)  # Both workers have started.
     for _ in range(5):
         pool.map(abs, range(5000))
     pool.map(abs, range(2), chunksize)

@@ -7,6 +7,7 @@ So its functions are to mpnb what a notebook's are.
 import contextlib
 import functools
 import json
+import operator
 import os
 import socket
 import statistics
@@ -305,6 +306,13 @@ def mapping(name: str, fn: Any, make: Any, check: Any, target: float | None = No
     return Workload(name, "map", make, lambda lib, xs: lib.map(fn, xs), check, len(make()), target)
 
 
+def applies(name: str, fn: Any, count: int, check: Any, target: float | None = None) -> Workload:
+    def run(lib: Any, xs: list[int]) -> Any:
+        return lib.apply_many(fn, xs)
+
+    return Workload(name, "apply_many", lambda: list(range(count)), run, check, count, target)
+
+
 def incremented(xs: Any, ys: Any) -> bool:
     return ys == [x + 1 for x in xs]
 
@@ -398,15 +406,7 @@ def workloads() -> Iterator[Workload]:
         1000,
         2,
     )
-    yield Workload(
-        "Thousands of apply_async",
-        "apply_many",
-        numbers(5000),
-        lambda lib, xs: lib.apply_many(increment, xs),
-        incremented,
-        5000,
-        2,
-    )
+    yield applies("Thousands of apply_async", increment, 5000, incremented, 2)
     yield mapping("map of trivial items", increment, numbers(300_000), incremented, 1)
     yield Workload(
         "imap of trivial items from a generator",
@@ -531,30 +531,11 @@ def workloads() -> Iterator[Workload]:
         lambda: [np.full((224, 224, 3), i, np.uint8) for i in range(250)],
         same_as(flip, np.array_equal),
     )
-    yield Workload(
-        "10,000 apply_async reading a 64 MiB global",
-        "apply_many",
-        numbers(10_000),
-        lambda lib, xs: lib.apply_many(look_up, xs),
-        lambda xs, ys: xs == ys,
-        10_000,
+    yield applies("10,000 apply_async reading a 64 MiB global", look_up, 10_000, operator.eq)
+    yield applies(
+        "10,000 apply_async reading a global dict of 100,000", word_number, 10_000, operator.eq
     )
-    yield Workload(
-        "10,000 apply_async reading a global dict of 100,000",
-        "apply_many",
-        numbers(10_000),
-        lambda lib, xs: lib.apply_many(word_number, xs),
-        lambda xs, ys: xs == ys,
-        10_000,
-    )
-    yield Workload(
-        "apply_async reading a global model",
-        "apply_many",
-        numbers(300),
-        lambda lib, xs: lib.apply_many(predict, xs),
-        same_as(predict),
-        300,
-    )
+    yield applies("apply_async reading a global model", predict, 300, same_as(predict))
     yield new_pool("First optimizer step in a new pool", optimizer_step, 0, 2, None)
     yield Workload(
         "A DataLoader epoch",

@@ -75,9 +75,8 @@ class Handle:
         self.fd = fd
         self.key = int.from_bytes(os.urandom(8)) if key is None else key
         self.mapping: Mapping | None = None
-        self.storage_ref: weakref.ref[Any] | None = (
-            None  # A library's object over the whole mapping.
-        )
+        # A library's object over the whole mapping.
+        self.storage_ref: weakref.ref[Any] | None = None
         self.sealed: list[tuple[int, int]] = []  # Offset and size of blocks that never change.
         if self.key:
             _by_key[self.key] = self

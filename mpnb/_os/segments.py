@@ -223,7 +223,7 @@ def _write(block: Block, address: int) -> None:
     """Fill a new segment: huge pages, and then `write`, which is twice as fast as page faults."""
     source = view_of(address, block.nbytes, None)
     done = 0
-    while block.nbytes - done >= system.HUGE_PAGE:
+    while block.nbytes - done >= system.HUGE_PAGE and system.may_use_huge_pages():
         target = block.handle.address() + done
         if not system.make_huge(block.handle.fd, done, target):
             break

@@ -72,14 +72,12 @@ def make_huge(fd: int, offset: int, address: int) -> bool:
 
     It is twice as quick to fill as small ones, and thirty times as quick to map and unmap.
     """
-    if not _may_use_huge_pages():
-        return False
     os.pwrite(fd, b"\0", offset)  # The kernel refuses a range with no page in it.
     return not _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(HUGE_PAGE), _MADV_COLLAPSE)
 
 
 @functools.cache
-def _may_use_huge_pages() -> bool:
+def may_use_huge_pages() -> bool:
     """The kernel would grant them even where the administrator has turned them off."""
     try:
         return LINUX and "[never]" not in _HUGE_PAGE_SETTING.read_text()

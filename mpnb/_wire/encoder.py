@@ -73,10 +73,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             inline_below = regions.MAP_FROM if self.by_value else INLINE_BELOW
             return data, regions.seal(self._regions, inline_below, self._keep)
         finally:
-            self._chunks.clear()
-            self._regions.clear()
-            self.storages.clear()
-            self.memo = _NO_MEMO
+            self._reset()
 
     def visit(self, obj: object, glossary: "Glossary | None" = None) -> Iterable[Any]:
         """Every object that packing `obj` would reach, and the glossary's words."""
@@ -86,10 +83,13 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             _dump(self, obj)
             return [each for _, each in self.memo.copy().values()] + [*self.storages]
         finally:
-            self._chunks.clear()
-            self._regions.clear()
-            self.storages.clear()
-            self.memo = _NO_MEMO
+            self._reset()
+
+    def _reset(self) -> None:
+        self._chunks.clear()
+        self._regions.clear()
+        self.storages.clear()
+        self.memo = _NO_MEMO
 
     def forget(self) -> None:
         """Let go of what has been collected, once it has been sent."""

@@ -119,8 +119,7 @@ class Batch:
                 if table or type(wire) is bytes:
                     wire = Boxed(wire, table)
             self._values.append(wire)
-            if self._order.timed or time.monotonic() >= self._due:
-                self._deliver_early()
+            self._deliver_if_due()
 
     def _learn(self, sample: object) -> None:
         encoder = Encoder(Travel.RETURNED)
@@ -140,11 +139,11 @@ class Batch:
             self._values.append(None)
             if self._order.stop_on_error:
                 self._cut()
-            if self._order.timed or time.monotonic() >= self._due:
-                self._deliver_early()
+            self._deliver_if_due()
 
-    def _deliver_early(self) -> None:
-        if self._link.record[record.POSITION] + 1 < self._chunk_stop:
+    def _deliver_if_due(self) -> None:
+        is_due = self._order.timed or time.monotonic() >= self._due
+        if is_due and self._link.record[record.POSITION] + 1 < self._chunk_stop:
             gpu.settle(self._link)
             self._deliver(final=False)
 

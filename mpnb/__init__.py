@@ -31,10 +31,10 @@ if TYPE_CHECKING:
     from torch.multiprocessing.spawn import ProcessExitedException as ProcessExitedException
     from torch.multiprocessing.spawn import ProcessRaisedException as ProcessRaisedException
 
-    from mpnb._engine.results import AsyncResult as AsyncResult
-    from mpnb._worker.profile import worker as worker
-    from mpnb._worker.reporting import report as report
-    from mpnb._worker.reporting import track as track
+    from mpnb._child.profile import worker as worker
+    from mpnb._child.reporting import report as report
+    from mpnb._child.reporting import track as track
+    from mpnb._pool.results import AsyncResult as AsyncResult
     from mpnb.default import default_pool as default_pool
     from mpnb.default import map as map
     from mpnb.default import starmap as starmap
@@ -78,9 +78,9 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _EXPORTS = {
-    "mpnb._engine.results": ["AsyncResult"],
-    "mpnb._worker.profile": ["worker"],
-    "mpnb._worker.reporting": ["report", "track"],
+    "mpnb._pool.results": ["AsyncResult"],
+    "mpnb._child.profile": ["worker"],
+    "mpnb._child.reporting": ["report", "track"],
     "mpnb.default": ["default_pool", "map", "starmap"],
     "mpnb.errors": ["CancelledError", "SerializationError", "TaskTimeout", "WorkerDied"],
     "mpnb.memory": ["shared_memory"],

@@ -15,18 +15,19 @@ from torch.multiprocessing.spawn import ProcessContext as TorchContext
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
 from mpnb import widgets
-from mpnb._engine import driver
-from mpnb._engine.child import GRACE, Child
-from mpnb._engine.crew import Crew
-from mpnb._engine.route import Route
-from mpnb._engine.transport import Transport, transport_for
+from mpnb._child.groups import LOOPBACK
+from mpnb._child.profile import Profile
+from mpnb._compat import multiprocessing_internals
+from mpnb._notebook import capture, parcels
 from mpnb._os import system
 from mpnb._os.channel import Message
 from mpnb._os.handles import Handle
-from mpnb._wire import capture, diagnose, failures, parcels
-from mpnb._wire.private import processes as private
-from mpnb._worker.groups import LOOPBACK
-from mpnb._worker.profile import Profile
+from mpnb._pickling import diagnose, failures
+from mpnb._runtime import driver
+from mpnb._runtime.child import GRACE, Child
+from mpnb._runtime.crew import Crew
+from mpnb._runtime.route import Route
+from mpnb._runtime.transport import Transport, transport_for
 from mpnb.errors import describe_exit
 from mpnb.processes import process
 
@@ -137,7 +138,7 @@ class _Launch:
         self.review()
 
 
-class _RankProcess(private.StartedBy):
+class _RankProcess(multiprocessing_internals.StartedBy):
     """A rank as an entry of `ProcessContext.processes` and of `active_children()`."""
 
     def __init__(self, rank: _Rank, daemon: bool) -> None:
@@ -296,7 +297,7 @@ def _start_ranks(
         threads = transport.threads_each(nprocs)
         profile = Profile(f"Rank-{index}", index, nprocs, threads, device, (*variables.items(),))
         launch.ranks.append(rank := _Rank(profile, route, launch))
-        rank.start(starter, "mpnb._worker.process:run_rank", work, *listeners)
+        rank.start(starter, "mpnb._child.process:run_rank", work, *listeners)
         listeners.clear()
 
 

@@ -8,9 +8,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from mpnb._compat import torch_internals
+from mpnb._notebook import capture
 from mpnb._os import handles, record, segments, system
-from mpnb._wire import capture, definitions, private, regions
-from mpnb._wire.encoder import ATOMS
+from mpnb._pickling import definitions, regions
+from mpnb._pickling.encoder import ATOMS
 from mpnb.status import SharedBlock, SharedMemory
 
 _MAX_DEPTH = 4
@@ -36,7 +38,7 @@ def shared_memory(*, thorough: bool = True) -> SharedMemory:
 def _blocks(children: list[int], thorough: bool) -> Iterator[SharedBlock]:
     import torch
 
-    from mpnb._wire import storages
+    from mpnb._pickling import storages
 
     found: dict[int, tuple[Any, str | None, Any]] = {}  # By address: storage, name, example.
 
@@ -61,7 +63,7 @@ def _blocks(children: list[int], thorough: bool) -> Iterator[SharedBlock]:
     mapped = {pid: system.mapped_inodes(pid) for pid in children} if found else {}
     for storage, name, view in found.values():
         home = storages.home_of(storage)
-        fd = home.block.handle.fd if home else private.shared_file(storage)
+        fd = home.block.handle.fd if home else torch_internals.shared_file(storage)
         inode = None if fd is None else os.fstat(fd).st_ino
         holders = os.getpid(), *(pid for pid, inodes in mapped.items() if inode in inodes)
         shape = None if view is None else tuple(view.shape)

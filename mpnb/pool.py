@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from mpnb import _checks, widgets
-from mpnb._engine import shortcut
-from mpnb._engine.applies import ApplyCalls, without_partial
-from mpnb._engine.calls import Call, MapCall, Options
-from mpnb._engine.code import Code
-from mpnb._engine.engine import Engine
-from mpnb._engine.results import AsyncResult, Callback
-from mpnb._engine.streams import IMapIterator, StreamCall
-from mpnb._engine.transport import transport_for
-from mpnb._engine.waiting import can_wait
-from mpnb._wire.plain import as_sequence
+from mpnb._notebook.code import Code
+from mpnb._pickling.plain import as_sequence
+from mpnb._pool import shortcut
+from mpnb._pool.applies import ApplyCalls, without_partial
+from mpnb._pool.calls import Call, MapCall, Options
+from mpnb._pool.engine import Engine
+from mpnb._pool.results import AsyncResult, Callback
+from mpnb._pool.streams import IMapIterator, StreamCall
+from mpnb._runtime.transport import transport_for
+from mpnb._runtime.waiting import can_wait
 from mpnb.status import Status
 
 if TYPE_CHECKING:
@@ -310,7 +310,7 @@ class Pool:
 
     def executor(self) -> "Executor":
         """A `concurrent.futures.Executor` on these workers. Its shutdown leaves the pool open."""
-        from mpnb._engine.executor import PoolExecutor
+        from mpnb._pool.executor import PoolExecutor
 
         return PoolExecutor(self.apply_async)
 

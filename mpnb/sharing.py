@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from mpnb._wire import arrays, private, storages, tensors
-from mpnb._wire.encoder import ATOMS
+from mpnb._compat import torch_internals
+from mpnb._pickling import arrays, storages, tensors
+from mpnb._pickling.encoder import ATOMS
 
 T = TypeVar("T")
 
@@ -115,7 +116,7 @@ def _create_state(optimizer: torch.optim.Optimizer) -> None:
                 for parameter in new:
                     undo.callback(setattr, parameter, "grad", parameter.grad)
                     parameter.grad = torch.zeros_like(parameter)
-                created = private.create_optimizer_state(optimizer, group | {"params": new})
+                created = torch_internals.create_optimizer_state(optimizer, group | {"params": new})
             if not created and not any(optimizer.state.values()):
                 name = type(optimizer).__name__
                 raise ValueError(f"{name} has no state to share yet; take one step with it first")

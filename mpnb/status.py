@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-WorkerState = Literal["starting", "idle", "running", "exited", "dead"]
+WorkerState = Literal["starting", "idle", "running", "leaving", "exited", "dead"]
 JobState = Literal["running", "done", "failed", "cancelled"]
+ItemState = Literal["waiting", "running", "done", "restored", "failed", "cancelled"]
 Outcome = Literal["running", "done", "failed", "died"]
 
 
@@ -19,10 +20,27 @@ class Track:
 
 @dataclass(frozen=True)
 class Curve:
-    """The (time, value) points that a process gave `mpnb.report` under one name."""
+    """The (step, value) points that an item gave `mpnb.report` under one name.
+
+    A step counts that item's reports of that name, from 0. A long curve is thinned.
+    """
 
     name: str
     points: tuple[tuple[float, float], ...]
+
+
+@dataclass(frozen=True)
+class ItemStatus:
+    """One item of a map, one `apply` call, or the work of one rank or `Process`."""
+
+    index: int
+    state: ItemState
+    arguments: tuple[tuple[str, str], ...] = ()  # Each parameter's name, and a short repr.
+    seconds: float | None = None
+    worker: int | None = None
+    error: str | None = None  # As "ValueError: the message".
+    failed_at: float | None = None
+    curves: tuple[Curve, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,7 +62,7 @@ class WorkerStatus:
     exitcode: int | None = None
     gpu_bytes: int = 0
     tracks: tuple[Track, ...] = ()
-    curves: tuple[Curve, ...] = ()
+    curves: tuple[Curve, ...] = ()  # Of its running item, or else of its last one.
 
 
 @dataclass(frozen=True)
@@ -63,6 +81,9 @@ class JobStatus:
     finished: float | None
     background: bool
     calls: int = 1  # The older calls of a long loop are summed into one entry.
+    # At most 1,000, by index. Those that have failed or reported are listed in preference.
+    items: tuple[ItemStatus, ...] = ()
+    cell: str | None = None  # The id of the kernel's request that made the call.
 
 
 class Span(NamedTuple):

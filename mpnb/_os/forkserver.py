@@ -18,7 +18,7 @@ from mpnb._os.handles import Handle
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 # Without torch._dynamo here, each child would import it at its first optimizer step.
-_preloads = ["torch", "torch._dynamo", "mpnb._worker.preload"]
+_preloads = ["torch", "torch._dynamo", "mpnb._child.preload"]
 
 
 class Lifeline:

@@ -7,42 +7,42 @@ from multiprocessing import sharedctypes, synchronize
 from typing import Any
 
 from mpnb import _checks
-from mpnb._wire import primitives
-from mpnb._wire.encoder import Encoder
-from mpnb._wire.private import processes as private
+from mpnb._compat import multiprocessing_internals
+from mpnb._pickling import primitives
+from mpnb._pickling.encoder import Encoder
 from mpnb.processes import semaphores
 from mpnb.processes.semaphores import COUNTING, RECURSIVE
 
 
 class _OnSemaphore(primitives.Shared):
     def _reduce_for(self, encoder: Encoder) -> Any:
-        return _lock, (type(self), private.semaphore_of(self))
+        return _lock, (type(self), multiprocessing_internals.semaphore_of(self))
 
 
 def _lock(kind: type, semaphore: semaphores.Semaphore) -> Any:
     lock: Any = object.__new__(kind)
-    private.build_lock_on(lock, semaphore)
+    multiprocessing_internals.build_lock_on(lock, semaphore)
     return lock
 
 
 class Lock(_OnSemaphore, synchronize.Lock):
     def __init__(self) -> None:
-        private.build_lock_on(self, semaphores.create(COUNTING, 1, 1))
+        multiprocessing_internals.build_lock_on(self, semaphores.create(COUNTING, 1, 1))
 
 
 class RLock(_OnSemaphore, synchronize.RLock):
     def __init__(self) -> None:
-        private.build_lock_on(self, semaphores.create(RECURSIVE, 1, 1))
+        multiprocessing_internals.build_lock_on(self, semaphores.create(RECURSIVE, 1, 1))
 
 
 class Semaphore(_OnSemaphore, synchronize.Semaphore):
     def __init__(self, value: int = 1) -> None:
-        private.build_lock_on(self, semaphores.create(COUNTING, value))
+        multiprocessing_internals.build_lock_on(self, semaphores.create(COUNTING, value))
 
 
 class BoundedSemaphore(_OnSemaphore, synchronize.BoundedSemaphore):
     def __init__(self, value: int = 1) -> None:
-        private.build_lock_on(self, semaphores.create(COUNTING, value, value))
+        multiprocessing_internals.build_lock_on(self, semaphores.create(COUNTING, value, value))
 
 
 class _Parts:

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from multiprocessing import connection, managers
 from typing import Any
 
+from mpnb._compat import multiprocessing_internals
+from mpnb._notebook import letters
 from mpnb._os import datagrams, system
 from mpnb._os.datagrams import End
 from mpnb._os.handles import Handle
-from mpnb._wire import letters, primitives
-from mpnb._wire.encoder import Encoder, register
-from mpnb._wire.private import processes as private
+from mpnb._pickling import primitives
+from mpnb._pickling.encoder import Encoder, register
 from mpnb.processes import recurring
 
 SERIALIZER = "mpnb"
@@ -97,7 +98,7 @@ class SyncManager(managers.SyncManager):
 
 
 def _reduce_proxy(encoder: Encoder, proxy: managers.BaseProxy) -> Any:
-    with private.as_if_spawning():
+    with multiprocessing_internals.as_if_spawning():
         return _proxy, proxy.__reduce__()
 
 
@@ -106,5 +107,5 @@ def _proxy(rebuild: Any, arguments: tuple[Any, ...]) -> Any:
     return rebuild(*arguments)
 
 
-private.add_serializer(SERIALIZER, _Listener, _client)
+multiprocessing_internals.add_serializer(SERIALIZER, _Listener, _client)
 register(managers.BaseProxy, _reduce_proxy)

@@ -7,14 +7,15 @@ import sys
 from typing import Any
 
 from mpnb import widgets
-from mpnb._engine.child import Child, Starter
-from mpnb._engine.crew import Crew
-from mpnb._engine.link import LocalLink
-from mpnb._engine.route import Route, kernel_shell
+from mpnb._child.profile import Profile
+from mpnb._compat import multiprocessing_internals
+from mpnb._notebook import capture
 from mpnb._os import forkserver
-from mpnb._wire import capture, primitives  # noqa: F401
-from mpnb._wire.private import processes as private
-from mpnb._worker.profile import Profile
+from mpnb._pickling import primitives  # noqa: F401
+from mpnb._runtime.child import Child, Starter
+from mpnb._runtime.crew import Crew
+from mpnb._runtime.link import LocalLink
+from mpnb._runtime.route import Route, kernel_shell
 
 METHODS = ("forkserver", "spawn", "fork")
 
@@ -39,7 +40,7 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
-class Process(private.StartedBy):
+class Process(multiprocessing_internals.StartedBy):
     """`multiprocessing.Process`, whose target or subclass may be defined in a cell.
 
     It sees the notebook as it is at `start()`, and its output goes under that cell. Interrupting
@@ -49,16 +50,16 @@ class Process(private.StartedBy):
     _method: str | None = None
 
     def _launch(self) -> Child:
-        target = private.target_of(self)
+        target = multiprocessing_internals.target_of(self)
         title = name_of(self if target is None else target)
         route = Route()
         starter = local_starter(self._method)
         work = capture.capture(self, f"the process for `{title}` holds a value")
         # A service is not shown, and not interrupted: the object that it serves ends it.
-        crew = None if private.is_service(target) else _cells.crew_for(route)
+        crew = None if multiprocessing_internals.is_service(target) else _cells.crew_for(route)
         child = Child(Profile(self.name, 0, 1, threads=1), route, crew, title)
         try:
-            child.start(starter, "mpnb._worker.process:run_process", work)
+            child.start(starter, "mpnb._child.process:run_process", work)
             del work
             if crew:
                 widgets.watch(crew, None)
@@ -120,11 +121,11 @@ def end_with_the_notebook() -> None:
     def kill_children() -> None:
         if in_kernel or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             for process in multiprocessing.active_children():
-                if isinstance(process, private.StartedBy):
+                if isinstance(process, multiprocessing_internals.StartedBy):
                     process.kill()
 
     in_kernel = kernel_shell() is not None
-    private.before_joining_children(kill_children)
+    multiprocessing_internals.before_joining_children(kill_children)
 
 
 def _after_fork() -> None:

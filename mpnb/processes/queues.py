@@ -8,13 +8,13 @@ import time
 import types
 from typing import Any
 
-from mpnb._engine.outbox import Outbox
+from mpnb._notebook import letters
 from mpnb._os import datagrams
 from mpnb._os.datagrams import Datagram, End
 from mpnb._os.handles import Handle
-from mpnb._wire import letters
-from mpnb._wire.encoder import Encoder
-from mpnb._wire.primitives import Shared
+from mpnb._pickling.encoder import Encoder
+from mpnb._pickling.primitives import Shared
+from mpnb._runtime.outbox import Outbox
 from mpnb.processes import recurring, semaphores
 from mpnb.processes.semaphores import COUNTING, MAX_VALUE
 

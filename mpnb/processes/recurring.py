@@ -9,8 +9,8 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from mpnb._engine import driver
 from mpnb._os.handles import Handle
+from mpnb._runtime import driver
 
 _SECONDS = 0.5
 _MAX_KEPT = 32

@@ -12,14 +12,14 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from mpnb._compat import multiprocessing_internals
 from mpnb._os import segments, system
 from mpnb._os.handles import Block, Handle, libc
-from mpnb._wire.encoder import Encoder
-from mpnb._wire.primitives import Shared
-from mpnb._wire.private import processes as private
+from mpnb._pickling.encoder import Encoder
+from mpnb._pickling.primitives import Shared
 
 RECURSIVE, COUNTING = 0, 1
-MAX_VALUE: int = private.SemLock.SEM_VALUE_MAX
+MAX_VALUE: int = multiprocessing_internals.SemLock.SEM_VALUE_MAX
 
 _SEMAPHORE_BYTES = 32
 _LOOK_EVERY = 0.1
@@ -27,7 +27,7 @@ _LOOK_EVERY = 0.1
 Place = tuple[int, int, int] | str  # A block's name, or the system's name for it.
 
 
-class Semaphore(Shared, private.Semaphore):
+class Semaphore(Shared, multiprocessing_internals.Semaphore):
     """One object for each semaphore in a process, so that it knows which thread owns it."""
 
     place: Place
@@ -68,7 +68,7 @@ def _attach(place: Place, kind: int, limit: int, key: int) -> Semaphore:
 
 def _unlink(name: str, owner: int) -> None:
     if os.getpid() == owner:
-        private.unlink_semaphore(name)
+        multiprocessing_internals.unlink_semaphore(name)
 
 
 def zeros(nbytes: int) -> Block:

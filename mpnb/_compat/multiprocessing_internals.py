@@ -1,0 +1,143 @@
+"""The private names of multiprocessing and torch.distributed that mpnb uses."""
+
+import atexit
+import contextlib
+import importlib
+import multiprocessing.context
+import multiprocessing.process
+import multiprocessing.util
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+_multiprocessing = importlib.import_module("_multiprocessing")
+
+# Processes
+
+AuthenticationString: type = multiprocessing.process.AuthenticationString  # type: ignore[attr-defined]
+
+
+class StartedBy(BaseProcess):
+    """A process whose `launch` method returns what the standard library calls a Popen."""
+
+    _start_method = None  # The child's own default is left as it is.
+
+    def _launch(self) -> Any:
+        raise NotImplementedError
+
+    @staticmethod
+    def _Popen(process: "StartedBy") -> Any:
+        return process._launch()
+
+    @staticmethod
+    def _after_fork() -> None:
+        """The standard library would drop the finalizers of the arguments just unpickled."""
+
+
+def target_of(process: Any) -> Any:
+    return process._target
+
+
+def is_service(target: Any) -> bool:
+    """Whether this is what a manager's server or a DataLoader's worker runs."""
+    modules = "multiprocessing.managers", "torch.utils.data._utils.worker"
+    return getattr(target, "__module__", None) in modules
+
+
+def bootstrap(process: Any, parent_sentinel: int) -> int:
+    """In the child: become `process`, run it, and return its exit code."""
+    return int(process._bootstrap(parent_sentinel))
+
+
+def fork_by_default() -> None:
+    """In a child: only a fork sees cell code, and since Python 3.14 it is not the default."""
+    default: Any = multiprocessing.context._default_context  # type: ignore[attr-defined]
+    default._default_context = multiprocessing.get_context("fork")
+    default.set_start_method(None, force=True)  # An import in the fork server may have fixed it.
+
+
+def wait_for_threads() -> None:
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def before_joining_children(function: Callable[[], None]) -> None:
+    """Run a function at exit, once the managers that start later have shut down."""
+    multiprocessing.util.Finalize(None, function, exitpriority=0)
+
+
+def after_joining_children(function: Callable[[], None]) -> None:
+    """Run a function at exit, perhaps twice: a forked process may not run `atexit`'s."""
+    multiprocessing.util.Finalize(None, function, exitpriority=-10)
+    atexit.register(function)
+
+
+@contextlib.contextmanager
+def as_if_spawning() -> Iterator[None]:
+    """The standard library pickles its primitives only for a process that is starting."""
+    context: Any = multiprocessing.context
+    before = context.get_spawning_popen()
+    context.set_spawning_popen(before or object())
+    try:
+        yield
+    finally:
+        context.set_spawning_popen(before)
+
+
+# Semaphores
+
+SemLock: Any = _multiprocessing.SemLock
+unlink_semaphore: Callable[[str], None] = _multiprocessing.sem_unlink
+
+
+class Semaphore(SemLock):  # type: ignore[misc]
+    """The C type behind every lock, under public names, and able to hold attributes."""
+
+    value = SemLock._get_value
+    is_zero = SemLock._is_zero
+    disown = SemLock._after_fork
+
+    @classmethod
+    def attach(cls, address: int, kind: int, limit: int, name: str | None) -> Any:
+        return cls._rebuild(address, kind, limit, name)
+
+
+def semaphore_of(lock: Any) -> Any:
+    return lock._semlock
+
+
+def build_lock_on(lock: Any, semaphore: Semaphore) -> None:
+    lock._semlock = semaphore
+    lock._make_methods()
+
+
+def is_on_standard_heap(value: Any) -> bool:
+    """Whether the standard library's `RawValue` or `RawArray` made this ctypes object."""
+    return "_wrapper" in getattr(value, "__dict__", ())
+
+
+# Managers
+
+
+def add_serializer(name: str, listener: type, client: Callable[..., Any]) -> None:
+    managers: Any = importlib.import_module("multiprocessing.managers")
+    managers.listener_client[name] = listener, client
+
+
+# torch.distributed
+
+
+def around_group_creation(wrapper: Callable[..., Any]) -> None:
+    """Have every new process group made by `wrapper(make, *args, **kwargs)`."""
+    _wrap("torch.distributed.distributed_c10d", "_new_process_group_helper", wrapper)
+
+
+def around_store_creation(wrapper: Callable[..., Any]) -> None:
+    """The same for the store of `env://` and `tcp://`: `make(host, port, rank, size, timeout)`."""
+    _wrap("torch.distributed.rendezvous", "_create_c10d_store", wrapper)
+
+
+def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
+    module = importlib.import_module(module_name)
+    make = getattr(module, name)
+    setattr(module, name, lambda *args, **kwargs: wrapper(make, *args, **kwargs))

@@ -1,0 +1,180 @@
+"""torch's private names. It is imported by the time that any of these is called."""
+
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+
+def _torch() -> Any:
+    return sys.modules["torch"]
+
+
+def can_swap_memory() -> bool:
+    return hasattr(_torch().UntypedStorage, "_swap_data_ptr_")
+
+
+def swap_memory(first: Any, second: Any) -> None:
+    """Exchange two storages' memory. Every tensor on either one follows."""
+    first._swap_data_ptr_(second)
+
+
+def keep_memory(storage: Any) -> Any:
+    """Without `swap_memory`: an object that owns the storage's present memory from now on."""
+    torch = _torch()
+    try:
+        return torch._lazy_clone(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
+    except RuntimeError:  # The memory is not torch's own.
+        return None
+
+
+def has_other_users(storage: Any) -> bool:
+    """Whether more than one tensor uses this storage; `t.numpy()` makes such a second one."""
+    return bool(_torch()._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def is_exported(tensor: Any) -> bool:
+    """Whether C++ holds the tensor, as it does for a DLPack export or for a view of it."""
+    return bool(tensor._use_count() > 1)
+
+
+def torch_shares(storage: Any) -> bool:
+    """Whether torch itself put this storage in shared memory."""
+    if not _torch().UntypedStorage.is_shared(storage):
+        return False
+    try:  # torch also says so of a file that is mapped privately, which has neither of these.
+        return bool(storage._get_shared_fd() >= 0 or storage.filename)
+    except RuntimeError:  # The file_system strategy.
+        return True
+
+
+def shared_file(storage: Any) -> int | None:
+    """The descriptor of a storage that torch shares; None under the file_system strategy."""
+    try:
+        fd = storage._get_shared_fd()
+    except RuntimeError:
+        return None
+    return int(fd) if fd >= 0 else None
+
+
+def shared_name(storage: Any) -> tuple[bytes, bytes, int]:
+    return tuple(storage._share_filename_cpu_())
+
+
+def storage_from_name(name: tuple[bytes, bytes, int]) -> Any:
+    return _torch().UntypedStorage._new_shared_filename_cpu(*name)
+
+
+def export_cuda(storage: Any) -> tuple[Any, ...]:
+    """What another process needs to map a CUDA storage.
+
+    torch's count of receivers allows one for each export, so it is settled here and receivers
+    are given a counter that does not exist. The caller keeps the storage alive for them.
+    """
+    alias = storage[:]  # torch's bookkeeping, and its warning at exit, end with this.
+    device, handle, size, offset, counter, slot, event, _ = alias._share_cuda_()
+    type(storage)._release_ipc_counter_cuda(counter, slot)
+    return device, handle, size, offset, b"/mpnb-no-counter", 0, event, False
+
+
+def import_cuda(export: tuple[Any, ...]) -> Any:
+    _torch().cuda.init()
+    return _torch().UntypedStorage._new_shared_cuda(*export)
+
+
+def offer_file(storage: Any, fd: int) -> None:
+    """Have stock torch.multiprocessing send this descriptor, and not move the storage."""
+    answer = fd, storage.nbytes()
+    storage._share_fd_cpu_ = lambda: answer
+
+
+def untyped(storage: Any) -> Any:
+    return storage._untyped_storage
+
+
+def typed(storage: Any, dtype: Any) -> Any:
+    return _torch().TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def make_subclass(cls: type, tensor: Any, requires_grad: bool) -> Any:
+    return _torch().Tensor._make_subclass(cls, tensor, requires_grad)
+
+
+def is_zero_tensor(tensor: Any) -> bool:
+    """Whether it is one of the all-zero gradients that autograd makes without memory."""
+    return bool(tensor._is_zerotensor())
+
+
+def modes_are_on() -> bool:
+    """Whether a tensor made in this thread may differ from one made in another."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(
+        torch.is_inference_mode_enabled()
+        or torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+def negative_view(tensor: Any) -> Any:
+    return _torch()._neg_view(tensor)
+
+
+def coo_parts(tensor: Any) -> tuple[Any, Any]:
+    """Indices and values, which the public methods give only for a coalesced tensor."""
+    return tensor._indices(), tensor._values()
+
+
+def gradient_hooks(tensor: Any) -> tuple[list[Any], list[Any]] | None:
+    """What `register_hook` and `register_post_accumulate_grad_hook` were given."""
+    before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+    return (list(before.values()), list(after.values())) if before or after else None
+
+
+def is_watched_by_scheduler(step: Any) -> bool:
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def quiet_scheduler(optimizer: Any) -> None:
+    """Stand in for a scheduler's wrapper of `step`, which only serves its warnings."""
+    step = optimizer.step = functools.partial(type(optimizer).step, weakref.proxy(optimizer))
+    step._wrapped_by_lr_sched = optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def create_optimizer_state(optimizer: Any, group: dict[str, Any]) -> bool:
+    """Have a torch optimizer make the state that it would make at its first step."""
+    initialize = getattr(optimizer, "_init_group", None)
+    if initialize is None:
+        return False
+    initialize(group, *[[] for _ in range(len(inspect.signature(initialize).parameters) - 1)])
+    return True
+
+
+def print_options() -> Any:
+    return vars(_torch()._tensor_str.PRINT_OPTS)
+
+
+def backend_flags() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    """Getters and setters behind `torch.backends`, ten times faster than its properties."""
+    core = _torch()._C
+    names = ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled"]
+    pairs = {name: (f"_get_{name}", f"_set_{name}") for name in names}
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        pairs[f"{kernel}_attention"] = f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}"
+    return {name: (getattr(core, get), getattr(core, put)) for name, (get, put) in pairs.items()}
+
+
+def mode_probes() -> tuple[Callable[[], Any], ...]:
+    """Whether a function mode (`set_default_device` is one), autocast and determinism are on."""
+    core = _torch()._C
+    return (
+        core._len_torch_function_stack,
+        core._is_any_autocast_enabled,
+        core._get_deterministic_algorithms,
+    )
+
+
+def fp32_precision() -> tuple[Callable[[str, str], str], Callable[[str, str, str], Any]]:
+    core = _torch()._C
+    return core._get_fp32_precision_getter, core._set_fp32_precision_setter

@@ -1,1 +1,0 @@
-"""The parent's side: scheduling, the driver thread, and links to children."""

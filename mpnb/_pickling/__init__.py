@@ -1,0 +1,1 @@
+"""Objects to bytes and back: definitions, tensors, arrays and exceptions. It knows no pool."""

@@ -1,0 +1,86 @@
+"""Modules, optimizers and TorchScript, where torch's own pickling refuses or drops state."""
+
+import contextlib
+import functools
+import io
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.utils import parametrize
+from torch.optim import Optimizer
+
+import mpnb._pickling.tensors  # noqa: F401
+from mpnb._compat import torch_internals
+from mpnb._pickling.encoder import Encoder, register
+
+
+def _reduce_module(encoder: Encoder, module: Module) -> Any:
+    if type(module).__module__ == parametrize.__name__ and parametrize.is_parametrized(module):
+        return object.__new__, (type(module),), Module.__getstate__(module)
+    return NotImplemented
+
+
+def _reduce_optimizer(encoder: Encoder, optimizer: Optimizer) -> Any:
+    """torch's would leave out hooks, and the attributes of a subclass."""
+    kind = type(optimizer)
+    if kind.__getstate__ is not Optimizer.__getstate__ or kind.__reduce__ is not object.__reduce__:
+        return NotImplemented
+    state = dict(vars(optimizer))
+    watched = torch_internals.is_watched_by_scheduler(state.get("step"))
+    if watched:
+        del state["step"]
+    return _new_optimizer, (kind, watched), state
+
+
+def _new_optimizer(kind: type, watched: bool) -> Any:
+    optimizer: Any = object.__new__(kind)
+    if watched:
+        torch_internals.quiet_scheduler(optimizer)
+    return optimizer
+
+
+def _reduce_script(encoder: Encoder, script: Any) -> Any:
+    """The archive holds copies of the tensors, so the real ones go beside it."""
+    archive = io.BytesIO()
+    torch.jit.save(script, archive)
+    tensors: dict[str, torch.Tensor] = {}
+    if isinstance(script, Module):
+        tensors.update(script.named_parameters(remove_duplicate=False))
+        tensors.update(script.named_buffers(remove_duplicate=False))
+    return _script, (archive.getvalue(), tensors)
+
+
+def _script(archive: bytes, tensors: dict[str, torch.Tensor]) -> Any:
+    script = torch.jit.load(io.BytesIO(archive))
+    for path, tensor in tensors.items():
+        *owners, name = path.split(".")
+        setattr(functools.reduce(getattr, owners, script), name, tensor)
+    return script
+
+
+def adopt_parameters(old: Any, new: Any) -> Any:
+    """`new`, but with the parameter objects of `old`, which an optimizer may hold."""
+    if isinstance(old, Module):
+        earlier = dict(old.named_parameters(remove_duplicate=False))
+        for path, parameter in list(new.named_parameters(remove_duplicate=False)):
+            owner, _, name = path.rpartition(".")
+            setattr(new.get_submodule(owner), name, adopt_parameters(earlier.get(path), parameter))
+    elif isinstance(old, torch.Tensor) and old.requires_grad and old.is_leaf:
+        with contextlib.suppress(RuntimeError):  # They are of different kinds.
+            old.data = new.data
+            return old.requires_grad_(new.requires_grad)
+    return new
+
+
+def _reduce_generator(encoder: Encoder, generator: torch.Generator) -> Any:
+    is_global = generator is torch.default_generator
+    return (getattr, (torch, "default_generator")) if is_global else NotImplemented
+
+
+register(torch.Generator, _reduce_generator)
+register(Module, _reduce_module)
+register(Optimizer, _reduce_optimizer)
+for _name in ("ScriptModule", "ScriptFunction"):
+    if hasattr(torch.jit, _name):  # torch is retiring TorchScript.
+        register(getattr(torch.jit, _name), _reduce_script)

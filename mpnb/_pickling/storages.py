@@ -1,0 +1,191 @@
+"""Torch storages in shared memory: moving one there, naming it, and finding it again.
+
+A storage's Python object lives as long as any tensor on it, so its attributes hold what mpnb
+knows of it.
+"""
+
+import ctypes
+import functools
+import os
+import threading
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from mpnb._compat import torch_internals
+from mpnb._os import segments, system
+from mpnb._os.handles import Block, Handle, view_of
+
+Name = tuple[int, int, int]
+
+_CAN_SWAP = torch_internals.can_swap_memory()
+
+# A WeakValueDictionary would add a tenth to the cost of sending a small tensor.
+_by_name: dict[Name, "weakref.ref[UntypedStorage]"] = {}
+_lock = threading.RLock()
+
+
+@dataclass(slots=True)
+class Home:
+    """Where a shared storage lives."""
+
+    block: Block
+    address: int
+    former: object = None  # Its old memory, while an array may still point there.
+
+
+class _Borrowed(Handle):
+    """A descriptor that belongs to a torch storage, which this keeps open."""
+
+    def __init__(self, storage: UntypedStorage, fd: int, key: int) -> None:
+        super().__init__(fd, key)
+        self.storage = storage
+
+    def __del__(self, close: Any = None) -> None:
+        pass
+
+
+def _yes() -> bool:
+    return True
+
+
+def _enter(name: Name, storage: UntypedStorage) -> None:
+    _by_name[name] = weakref.ref(storage, functools.partial(_by_name.pop, name))
+
+
+def known() -> list[UntypedStorage]:
+    """The shared storages that have been named in a message, or moved by mpnb."""
+    storages = (reference() for reference in _by_name.copy().values())
+    return [storage for storage in storages if storage is not None]
+
+
+def _settle(storage: Any, block: Block, former: object = None) -> None:
+    storage.mpnb_home = Home(block, storage.data_ptr(), former)
+    # torch recognizes only its own mappings, and would move the storage out of this one.
+    storage.is_shared = _yes
+    storage.share_memory_ = weakref.ref(storage)  # A call that returns the storage, with no cycle.
+    if block.offset == 0:
+        torch_internals.offer_file(storage, block.handle.fd)
+    _enter(block.name, storage)
+
+
+def over(view: memoryview) -> UntypedStorage:
+    storage: Any = torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+    if not _CAN_SWAP:  # Then sharing would unmap it, under any array that points there.
+        storage.mpnb_view = view
+    return storage  # type: ignore[no-any-return]
+
+
+def _over_block(block: Block) -> UntypedStorage:
+    handle, offset, nbytes = block
+    if not offset:
+        return over(block.shared_view())
+    # Slicing one storage over the whole slab is several times cheaper than a new view.
+    slab: Any = handle.storage_ref and handle.storage_ref()
+    if slab is None:
+        address = handle.address()
+        assert handle.mapping
+        slab = over(view_of(address, handle.mapping.size, handle))
+        handle.storage_ref = weakref.ref(slab)
+    return slab[offset : offset + nbytes]  # type: ignore[no-any-return]
+
+
+def home_of(storage: Any) -> Home | None:
+    home: Home | None = storage.__dict__.get("mpnb_home")
+    return home if home and home.address == storage.data_ptr() else None
+
+
+def shared_block(storage: UntypedStorage) -> Block | None:
+    """The block that holds this CPU storage, if it is shared through a descriptor."""
+    home = home_of(storage)
+    if home:
+        return home.block
+    nbytes = storage.nbytes()
+    if not nbytes:
+        return None
+    if torch_internals.torch_shares(storage):
+        return _borrow(storage)
+    # `torch.from_numpy` on a shared array gives shared memory that no storage knows of.
+    return None if storage.resizable() else Block.containing(storage.data_ptr(), nbytes)
+
+
+def _borrow(storage: UntypedStorage) -> Block | None:
+    fd = torch_internals.shared_file(storage)
+    if fd is None:
+        return None
+    stat = os.fstat(fd)
+    key = hash((stat.st_dev, stat.st_ino or id(storage))) & (1 << 63) - 1
+    block = Block(_Borrowed(storage, fd, 0).renamed(key), 0, storage.nbytes())
+    _enter(block.name, storage)
+    return block
+
+
+def share(
+    storage: Any, tensor: torch.Tensor | None = None, *, explicit: bool = False
+) -> Block | None:
+    """Move a CPU storage into shared memory, in place, so that all of its views follow.
+
+    Returns its block, if this has put it in one.
+    """
+    nbytes = storage.nbytes()
+    with _lock:
+        if not nbytes:
+            storage.is_shared = _yes
+        elif home_of(storage) or torch_internals.torch_shares(storage):
+            pass
+        elif not storage.resizable() and (block := shared_block(storage)):
+            _settle(storage, block)
+        elif _CAN_SWAP:
+            pointed_at = _may_be_pointed_at(storage, tensor)
+            block = segments.store(storage.data_ptr(), nbytes, reuse=not explicit)
+            other = _over_block(block)
+            torch_internals.swap_memory(storage, other)
+            _settle(storage, block, other if pointed_at else None)
+            return block
+        else:
+            if _may_be_pointed_at(storage, tensor):
+                storage.mpnb_former = torch_internals.keep_memory(storage)
+            with system.naming_the_descriptor_limit():
+                storage.share_memory_()
+    return None
+
+
+def _may_be_pointed_at(storage: UntypedStorage, tensor: torch.Tensor | None) -> bool:
+    """Whether an array from `numpy()` or DLPack may hold the address of the present memory."""
+    if torch_internals.has_other_users(storage):
+        return not storage.resizable()  # `numpy()` makes it so.
+    return tensor is not None and not tensor.requires_grad and torch_internals.is_exported(tensor)
+
+
+def attach(name: Name) -> UntypedStorage:
+    """The storage for a block that a message names: the one already here, if there is one."""
+    reference = _by_name.get(name)
+    storage = reference() if reference else None
+    if storage is None or not (home_of(storage) or torch_internals.torch_shares(storage)):
+        block = Block.named(*name)
+        storage = _over_block(block)
+        _settle(storage, block)
+    return storage
+
+
+def shared_copy(address: int, nbytes: int) -> UntypedStorage:
+    block = segments.store(address, nbytes, reuse=False)
+    return attach(block.name)
+
+
+def copy_of(data: bytes) -> UntypedStorage:
+    storage = UntypedStorage(len(data), device="cpu")
+    if data:
+        ctypes.memmove(storage.data_ptr(), data, len(data))
+    return storage
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

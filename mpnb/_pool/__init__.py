@@ -1,0 +1,1 @@
+"""A pool's jobs, and how they are shared out among its workers."""

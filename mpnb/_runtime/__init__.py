@@ -1,0 +1,1 @@
+"""Any child, seen from its parent."""

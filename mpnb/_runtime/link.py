@@ -1,0 +1,256 @@
+"""The parent's end of one child. Everything here runs in the driver's thread."""
+
+import contextlib
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+from mpnb._child.profile import Profile
+from mpnb._os import forkserver, record, system
+from mpnb._os.channel import Channel, Delivery, Message
+from mpnb._os.handles import Handle
+from mpnb._os.server import NUMBER
+from mpnb._runtime import driver
+
+_STAY_AWAKE_SECONDS = 0.0002  # Going to sleep and being woken would add a sixth to a quick call.
+
+
+class Listener(Protocol):
+    """Hears from a link, always in a later turn of the driver than the call that caused it."""
+
+    def on_started(self) -> None:
+        """The child exists, and the link has its pid."""
+
+    def on_message(self, message: Message, handles: Sequence[Handle]) -> None: ...
+
+    def on_exit(self, exitcode: int | None) -> None:
+        """The last call. Every whole message that the child sent has been delivered."""
+
+    def crashed(self, error: BaseException) -> None:
+        """mpnb's own code failed while it served this link."""
+
+
+class Link(Protocol):
+    """A child on this machine or on another."""
+
+    pid: int | None
+    host: str | None
+    trouble: str  # Why it never started, or was lost, if that is known.
+
+    def send(self, message: Message, handles: Sequence[Handle] = ()) -> None: ...
+
+    def send_control(self, message: Message) -> None:
+        """Reach the child even while its main thread is busy."""
+
+    def signal(self, number: int) -> None:
+        """Signal the child itself, and not the processes that it has started."""
+
+    def kill(self) -> None: ...
+
+    def read_record(self, field: int) -> int:
+        """One of the numbers in `mpnb._os.record`. Any thread may ask, also after the exit."""
+
+
+class LocalLink:
+    """A child of the fork server, which runs `entry(parent)`: a name such as "module:function"."""
+
+    host: str | None = None
+
+    def __init__(
+        self,
+        listener: Listener,
+        entry: str,
+        profile: Profile,
+        in_kernel: bool,
+        server: forkserver.Server | None = None,
+    ) -> None:
+        self.pid: int | None = None
+        self.trouble = ""
+        self._listener: Listener | None = listener
+        self._driver = driver.current()
+        self._server: forkserver.Server | None = server or forkserver.shared_server()
+        self._pipes: dict[int, tuple[int, Handle]] = {}
+        self._pipe_poller = select.poll()
+        self._channel_open = self._server_there = True
+        with system.naming_the_descriptor_limit():
+            self._connect(self._server)
+        record.of_children[self] = self._record
+        self._driver.watch(self._channel.socket.fileno(), self._read_channel)
+        self._reply_poller = select.poll()
+        self._reply_poller.register(self._channel.socket, select.POLLIN)
+        self._driver.watch(self._status.fd, self._read_status)
+        for fd in self._pipes:
+            self._pipe_poller.register(fd, select.POLLIN)
+            self._driver.watch(fd, self._read_pipes)
+        authkey = bytes(multiprocessing.current_process().authkey)
+        self.send(("start", entry, tuple(profile), authkey, in_kernel))
+
+    def _connect(self, server: forkserver.Server) -> None:
+        self._channel, far_channel = _channel()
+        self._control, far_control = _channel()
+        self._status, far_status = _pipe()
+        far_pipes = []
+        for stream in (1, 2):
+            near, far = _pipe()
+            self._pipes[near.fd] = stream, near
+            far_pipes.append(far)
+        record_file = record.create()
+        self._record = record.open_record(record_file)
+        self._lifeline = forkserver.Lifeline()
+        handles = far_channel, far_control, *far_pipes, record_file
+        server.fork("mpnb._child.bootstrap:main", far_status, self._lifeline, *handles)
+
+    def send(self, message: Message, handles: Sequence[Handle] = ()) -> None:
+        if self._channel_open:
+            try:
+                if not self._channel.send(message, handles):
+                    self._driver.watch_writable(self._channel.socket.fileno(), self._flush)
+            except ConnectionError:
+                pass  # Its exit will be heard of.
+
+    def _flush(self) -> None:
+        try:
+            flushed = self._channel.flush()
+        except ConnectionError:
+            flushed = True
+        if flushed:
+            self._driver.watch_writable(self._channel.socket.fileno(), None)
+
+    def send_control(self, message: Message) -> None:
+        with contextlib.suppress(OSError):
+            self._control.send(message)
+
+    def read_record(self, field: int) -> int:
+        return self._record[field]
+
+    def signal(self, number: int) -> None:
+        if self.pid and self._listener:
+            with contextlib.suppress(OSError):
+                os.kill(self.pid, number)
+
+    def kill(self) -> None:
+        self._lifeline.cut()
+        if self.pid and self._listener:
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def crashed(self, error: BaseException) -> None:
+        assert self._listener
+        self._listener.crashed(error)
+
+    def _read_channel(self) -> bool:
+        """Returns whether there may be more to read."""
+        try:
+            deliveries = self._channel.receive()
+        except BlockingIOError:
+            return False
+        except EOFError:
+            self._channel_open = False
+            self._driver.forget(self._channel.socket.fileno())
+            if not self._server_there:
+                self._end(None)
+            return False
+        self.deliver(deliveries)
+        return True
+
+    def deliver(self, deliveries: list[Delivery]) -> None:
+        assert self._listener
+        self._read_pipes()  # What C code wrote before these messages comes before them.
+        for message, handles in deliveries:
+            self._listener.on_message(message, handles)
+
+    def exchange(
+        self, message: Message, handles: Sequence[Handle], seconds: float
+    ) -> list[Delivery]:
+        """Send, and return what comes back within a time, without waking the driver.
+
+        Output that waits in the pipes is marked by one more, empty, message.
+        """
+        fd = self._channel.socket.fileno()
+        self._driver.mute(fd, True)
+        try:
+            self.send(message, handles)
+            heard = self._channel.receive() if self._await_reply(seconds) else []
+        except (EOFError, BlockingIOError):
+            heard = []  # The driver will meet the end in its turn.
+        finally:
+            self._driver.mute(fd, False)
+        return [(("bytes", 1, b""), ()), *heard] if self._pipe_poller.poll(0) else heard
+
+    def _await_reply(self, seconds: float) -> bool:
+        poll, awake_until = self._reply_poller.poll, time.monotonic() + _STAY_AWAKE_SECONDS
+        while time.monotonic() < awake_until:
+            if poll(0):
+                return True
+            os.sched_yield()  # The child may need this core.
+        return bool(poll(seconds * 1000))
+
+    def _read_pipes(self) -> None:
+        for fd, _ in self._pipe_poller.poll(0):
+            assert self._listener
+            if data := os.read(fd, 1 << 16):  # A pipe holds no more than this.
+                self._listener.on_message(("bytes", self._pipes[fd][0], data), ())
+            else:
+                self._pipe_poller.unregister(fd)
+                self._driver.forget(fd)
+
+    def _read_status(self) -> None:
+        assert self._listener and self._server
+        try:
+            data = os.read(self._status.fd, NUMBER.size)
+        except BlockingIOError:
+            return
+        if not data:
+            # The fork server has died. A child that has started lives on without it.
+            self._driver.forget(self._status.fd)
+            self._server_there = False
+            if self.pid is None:
+                self.trouble = f"the fork server ended: {self._server.last_words()}"
+            if self.pid is None or not self._channel_open:
+                self._end(None)
+        elif self.pid is not None:
+            self._end(NUMBER.unpack(data)[0])
+        elif (pid := NUMBER.unpack(data)[0]) > 0:
+            self.pid = pid
+            self._listener.on_started()
+        else:
+            self.trouble = f"fork failed: {os.strerror(-pid)} (see free memory and `ulimit -u`)"
+            self._end(None)
+
+    def _end(self, exitcode: int | None) -> None:
+        listener = self._listener
+        assert listener
+        self._server_there = True  # So that the channel's end does not lead here again.
+        self.kill()  # Whatever it has left running.
+        while self._channel_open and self._read_channel():
+            pass
+        self._read_pipes()
+        if exitcode is None and self._record[record.EXIT]:
+            exitcode = self._record[record.EXIT] - 1
+        for fd in (self._channel.socket.fileno(), self._status.fd, *self._pipes):
+            self._driver.forget(fd)
+        self._channel_open = False
+        self._channel.close()
+        self._control.close()
+        self._pipes.clear()
+        del self._status, record.of_children[self]
+        self._record = memoryview(self._record.tobytes()).cast("q")  # Frees the mapping.
+        self._listener = self._server = None
+        listener.on_exit(exitcode)
+
+
+def _channel() -> tuple[Channel, Handle]:
+    near, far = socket.socketpair()
+    near.setblocking(False)
+    return Channel(near), Handle(far.detach())
+
+
+def _pipe() -> tuple[Handle, Handle]:
+    near, far = os.pipe()
+    os.set_blocking(near, False)
+    return Handle(near, 0), Handle(far)

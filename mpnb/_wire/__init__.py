@@ -1,1 +1,0 @@
-"""Objects to messages and back: notebook code and state, tensors, exceptions."""

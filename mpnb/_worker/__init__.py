@@ -1,1 +1,0 @@
-"""What runs in a child: its start, its task loop and its output."""

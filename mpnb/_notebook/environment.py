@@ -1,12 +1,15 @@
 """The notebook's surroundings: its settings and the state of the user's modules."""
 
+import contextlib
 import copy
 import importlib
 import operator
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+import sysconfig
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from mpnb._notebook import capture, module_sync, modules, settings, units
@@ -75,6 +78,17 @@ class Environment:
             watched[name] = known if known and fresh else modules.Watched(module, known)
         return watched
 
+    def for_another_host(self) -> bytes:
+        """The payload without the variables, which may hold secrets, and with the modules' text."""
+        values, overlays, patches = pickle.loads(self.payload)
+        del values["environ"]
+        values["path"] = [entry for entry in values["path"] if not _holds_libraries(entry)]
+        values["sources"] = sources = {}
+        for file, *_ in overlays.values():
+            with contextlib.suppress(OSError):
+                sources[file] = Path(file).read_bytes()
+        return pickle.dumps((values, overlays, patches), 5)
+
     def is_current(self) -> bool:
         return (
             list(map(operator.call, self._probes)) == self._seen
@@ -93,9 +107,51 @@ def current() -> Environment:
     return latest
 
 
-def apply(payload: bytes, handles: Sequence[Handle]) -> None:
-    """In a child: write what has changed in the notebook, and leave the child's own changes."""
-    global _held
+def _holds_libraries(folder: str) -> bool:
+    return "-packages" in folder or folder.startswith(sysconfig.get_path("stdlib"))
+
+
+def run_on_another_host() -> None:
+    """This host may lack the notebook's folders, and has libraries of its own."""
+    table, own_directory, own_path = settings.PYTHON, os.getcwd(), sys.path[:]
+    write_path = table["path"].write
+
+    def enter(directory: str | None, _: object) -> None:
+        try:
+            os.chdir(directory or own_directory)
+        except OSError:
+            os.chdir(own_directory)
+
+    def extend(new: list[str], old: list[str] | None) -> None:
+        write_path([*dict.fromkeys(new + own_path)], old and old + own_path)
+
+    table["directory"] = table["directory"]._replace(write=enter)
+    table["path"] = table["path"]._replace(write=extend)
+
+
+def pin(variables: dict[str, str]) -> None:
+    """In a child: set these environment variables, whatever the notebook's are."""
+    _pinned.update(variables)
+    os.environ.update(variables)
+
+
+def imports_wanted() -> tuple[str, ...]:
+    """The modules that the notebook has imported so far. Any thread may ask."""
+    return ()
+
+
+def import_quietly(names: Iterable[str]) -> None:
+    """In an idle child: import what later calls will need."""
+    for name in names:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+
+
+def apply(payload: bytes, handles: Sequence[Handle], *, setup: bool = False) -> None:
+    """In a child, at the start of each call. What a `setup` call changes is the child's own."""
+    global _held, _applied
+    if payload == _applied:
+        return
     values, by_name, patches = pickle.loads(payload)
     table = settings.PYTHON
     if "dtype" in values:
@@ -119,8 +175,12 @@ def apply(payload: bytes, handles: Sequence[Handle]) -> None:
     module_sync.expect(by_name)
     _held = handles, patches and Restored(patches)  # A module may be imported later.
     module_sync.update_loaded()
+    os.environ.update(_pinned)
+    _applied = payload
 
 
 _latest: Environment | None = None
 _written: dict[str, Any] = {}
 _held: object = None
+_pinned: dict[str, str] = {}
+_applied = b""

@@ -1,0 +1,93 @@
+"""The one place that knows IPython's shell and the Jupyter kernels. It imports neither.
+
+Kernels differ in how output from a thread finds its cell. ipykernel 7 keeps the request in context
+variables; 6.29 does so for streams only; earlier ones know only the latest request. xeus-python
+has none of ipykernel's extras, and is left to place output as it likes.
+"""
+
+import contextvars
+import copy
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TextIO, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def shell() -> Any:
+    """IPython's shell, in a kernel or a terminal, or else None."""
+    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_ipython() if get_ipython else None
+
+
+def _kernel() -> Any:
+    return getattr(shell(), "kernel", None)
+
+
+def in_kernel() -> bool:
+    return _kernel() is not None
+
+
+def after_each_cell(callback: Callable[[Any], None], *, wanted: bool = True) -> None:
+    """Have IPython, if it runs, call this with each cell's `ExecutionResult`, or stop doing so."""
+    if (ipython := shell()) and wanted != (callback in ipython.events.callbacks["post_run_cell"]):
+        change = ipython.events.register if wanted else ipython.events.unregister
+        change("post_run_cell", callback)
+
+
+def when_free(callback: Callable[[], None]) -> None:
+    """Call this once the kernel can take a click: between cells, or during `await`."""
+    if loop := getattr(_kernel(), "io_loop", None):
+        loop.add_callback(callback)
+    else:
+        callback()
+
+
+def _request() -> dict[str, Any]:
+    get_parent = getattr(_kernel(), "get_parent", None)
+    return get_parent() if get_parent else {}
+
+
+def cell_id() -> str | None:
+    """The id of the request that the caller serves: one run of a cell, or one click."""
+    header: dict[str, str] = _request().get("header") or {}
+    return header.get("msg_id")
+
+
+class Cell:
+    """The caller's cell, under which any thread can put output at any later time."""
+
+    def __init__(self) -> None:
+        self._request = request = _request()
+        self._context = contextvars.copy_context()
+        self._publisher = shell().display_pub if in_kernel() else None
+        self.id = cell_id()
+        # What stays the same when the cell is run again. Not every front end names its cells.
+        self.place: str | None = request.get("metadata", {}).get("cellId")
+        self.place = self.place or request.get("content", {}).get("code")
+
+    def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._context.copy().run(function, *args, **kwargs)
+
+    def write(self, stream: TextIO, text: str) -> None:
+        old: Any = stream
+        if "parent_header" in getattr(old, "__dict__", ()):
+            old.flush()
+            content = {"name": old.name, "text": text}
+            old.session.send(old.pub_thread, "stream", content, self._request, old.topic)
+        else:
+            self.run(stream.write, text)
+
+    def display(self, data: dict[str, Any], metadata: Any = None, **options: Any) -> None:
+        self.run(self._own_publisher().publish, data, metadata, **options)
+
+    def clear(self, wait: bool) -> None:
+        self.run(self._own_publisher().clear_output, wait)
+
+    def _own_publisher(self) -> Any:
+        publisher: Any = self._publisher
+        if publisher.has_trait("parent_header"):
+            publisher = copy.copy(publisher)
+            publisher.set_parent(self._request)
+        return publisher

@@ -31,9 +31,17 @@ def in_kernel() -> bool:
 
 def after_each_cell(callback: Callable[[Any], None], *, wanted: bool = True) -> None:
     """Have IPython, if it runs, call this with each cell's `ExecutionResult`, or stop doing so."""
-    if (ipython := shell()) and wanted != (callback in ipython.events.callbacks["post_run_cell"]):
+    _subscribe("post_run_cell", callback, wanted)
+
+
+def before_each_cell(callback: Callable[[Any], None], *, wanted: bool = True) -> None:
+    _subscribe("pre_run_cell", callback, wanted)
+
+
+def _subscribe(event: str, callback: Callable[[Any], None], wanted: bool) -> None:
+    if (ipython := shell()) and wanted != (callback in ipython.events.callbacks[event]):
         change = ipython.events.register if wanted else ipython.events.unregister
-        change("post_run_cell", callback)
+        change(event, callback)
 
 
 def when_free(callback: Callable[[], None]) -> None:

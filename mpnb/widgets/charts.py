@@ -33,11 +33,12 @@ def line_chart(
     format_y: Callable[[float], str] = text.number,
     area: bool = False,
     top: float = -math.inf,
+    marks: Iterable[float] = (),
 ) -> Html:
     """Lines on shared axes, with a legend for two to eight of them. NaN leaves a gap.
 
     With `area`, the lines are filled and the vertical axis starts at zero. That axis reaches
-    at least `top`.
+    at least `top`. A dotted upright line is drawn at each x in `marks`.
     """
     limit = max(MAX_POINTS // max(len(series), 8), 16)
     series = [each._replace(points=_thin(each.points, limit)) for each in series]
@@ -50,7 +51,8 @@ def line_chart(
         across, up = _fraction(point[0], left, right), _fraction(point[1], low, high)
         return f"{across * WIDTH:.0f} {(1 - up) * HEIGHT:.0f}"
 
-    shapes = []
+    uprights = "".join(f"M{_fraction(x, left, right) * WIDTH:.0f} 0V{HEIGHT}" for x in marks)
+    shapes = [tag("path.mark", d=uprights)] if uprights else []
     for _, points, colour in series:
         runs = [[place(point) for point in run] for run in _finite_runs(points)]
         # "h0" gives a lone point a length, so that it is drawn as a dot.

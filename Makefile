@@ -7,8 +7,9 @@ AS_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: lab test lint bench soak
 
+# The root is the repository, so that the notebooks' links to the source and the manual open.
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks/01_quickstart.ipynb $(AS_ROOT) $(LAB_ARGS)
+	$(BIN)/jupyter lab notebooks/01_quickstart.ipynb --ServerApp.root_dir=. $(AS_ROOT) $(LAB_ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest $(TEST_ARGS)

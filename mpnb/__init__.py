@@ -31,10 +31,14 @@ if TYPE_CHECKING:
     from torch.multiprocessing.spawn import ProcessExitedException as ProcessExitedException
     from torch.multiprocessing.spawn import ProcessRaisedException as ProcessRaisedException
 
+    from mpnb import connection as connection
+    from mpnb import pool as pool
     from mpnb._child.profile import worker as worker
     from mpnb._child.reporting import report as report
     from mpnb._child.reporting import track as track
     from mpnb._pool.results import AsyncResult as AsyncResult
+    from mpnb._takeover.switch import install as install
+    from mpnb._takeover.switch import uninstall as uninstall
     from mpnb.default import default_pool as default_pool
     from mpnb.default import map as map
     from mpnb.default import starmap as starmap
@@ -81,6 +85,7 @@ _EXPORTS = {
     "mpnb._pool.results": ["AsyncResult"],
     "mpnb._child.profile": ["worker"],
     "mpnb._child.reporting": ["report", "track"],
+    "mpnb._takeover.switch": ["install", "uninstall"],
     "mpnb.default": ["default_pool", "map", "starmap"],
     "mpnb.errors": ["CancelledError", "SerializationError", "TaskTimeout", "WorkerDied"],
     "mpnb.memory": ["shared_memory"],
@@ -138,12 +143,15 @@ _EXPORTS = {
     ],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+_SUBMODULES = "connection", "pool"  # As in `mp.pool.ThreadPool`.
 
 # Without the names that `from mpnb import *` would put in place of builtins.
 __all__ = sorted(_HOMES.keys() - {"map", "TimeoutError"})
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return importlib.import_module(f"mpnb.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mpnb' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
@@ -151,7 +159,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*_HOMES, "__version__"])
+    return sorted([*_HOMES, *_SUBMODULES, "__version__"])
 
 
 def load_ipython_extension(ipython: Any) -> None:

@@ -114,10 +114,14 @@ def _refuse_lock(encoder: Encoder, lock: Any) -> NoReturn:
     raise _foreign("lock, event or queue")
 
 
+class ForeignPrimitive(pickle.PicklingError):
+    """A lock, queue or shared value of the standard library was to be sent."""
+
+
 def _foreign(what: str) -> Exception:
-    return pickle.PicklingError(
+    return ForeignPrimitive(
         f"a {what} made by multiprocessing or torch.multiprocessing can't reach mpnb's "
-        "processes; make it with mpnb, which has the same names"
+        "processes; make it with mpnb, which has the same names, or after mpnb.install()"
     )
 
 

@@ -1,0 +1,1 @@
+"""`install()`: other libraries' processes become mpnb's."""

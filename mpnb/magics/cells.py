@@ -2,7 +2,9 @@
 
 import ast
 import functools
+import io
 import symtable
+import tokenize
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -33,17 +35,15 @@ def compile_cell(
 ) -> Cell:
     """A function over the notebook's globals that runs `prelude`, then `body`.
 
+    `parameter` may list several, with commas.
     It returns the body's last expression. The names that the body binds are local to one call,
     or with `keep_names` global in the process that runs it.
     """
     source = f"# {magic_line}\n{body}"  # So that line numbers are those on the screen.
     filename = _remember(shell, source)
-    kept, read_first = _names(source, filename, prelude, keep_names)
-    inherited = frozenset(name for name in read_first if name in shell.user_ns)
-    return _define(shell, source, filename, parameter, prelude, kept, inherited)
+    return _define(shell, source, filename, parameter, prelude, keep_names)
 
 
-@functools.lru_cache(_REMEMBERED)
 def _names(source: str, filename: str, prelude: str, keep_names: bool) -> tuple[Names, Names]:
     """The names that are global, and the local ones that may be read before they are bound."""
     compile(source, filename, "exec")  # Refuses `return` and `yield`, as any cell does.
@@ -66,9 +66,9 @@ def _define(
     filename: str,
     parameter: str,
     prelude: str,
-    kept: Names,
-    inherited: Names,
+    keep_names: bool,
 ) -> Cell:
+    kept, inherited = _names(source, filename, prelude, keep_names)
     statements = ast.parse(source, filename).body
     last = statements[-1] if statements else None
     if isinstance(last, ast.Expr):
@@ -80,7 +80,8 @@ def _define(
     module = ast.parse(f"def cell({parameter}): pass")
     definition = module.body[0]
     assert isinstance(definition, ast.FunctionDef)
-    declarations = _declarations(kept - {parameter}, inherited - {parameter})
+    parameters = {each.arg for each in definition.args.args}
+    declarations = _declarations(kept - parameters, inherited - parameters)
     opening = [*declarations, *ast.parse(prelude).body]
     definition.body = [*map(_on_first_line, opening), *statements] or definition.body
     defined: dict[str, Any] = {}
@@ -88,7 +89,14 @@ def _define(
     function = defined["cell"]
     # Under this name, tracebacks look for the source in the whole cell and not in a `def`.
     function.__code__ = function.__code__.replace(co_name="<module>")
-    return Cell(function, isinstance(last, ast.Expr) and not source.rstrip().endswith(";"))
+    function.__name__ = source.partition("\n")[0].removeprefix("# ").strip()  # For the live view.
+    return Cell(function, isinstance(last, ast.Expr) and not _ends_in_semicolon(source))
+
+
+def _ends_in_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    code = [each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT]
+    return code[-1] == ";"
 
 
 def evaluate(shell: InteractiveShell, source: str) -> Any:
@@ -105,8 +113,9 @@ def _remember(shell: InteractiveShell, source: str) -> str:
 def _declarations(kept: Names, inherited: Names) -> list[ast.stmt]:
     lines = [f"global {name}" for name in sorted(kept)]
     for name in sorted(inherited):
-        # In `model = DDP(model)` the local starts as the notebook's value.
-        lines += [f"def _inherit(): global {name}; return {name}", f"{name} = _inherit()"]
+        # In `model = DDP(model)` the local starts as the global: the notebook's or the worker's.
+        lines += [f"def _inherit(): global {name}; return {name}"]
+        lines += [f"try: {name} = _inherit()", "except NameError: pass"]
     return ast.parse("\n".join(lines)).body
 
 

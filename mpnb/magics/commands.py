@@ -111,12 +111,19 @@ class MpnbMagics(Magics):
         """
         __tracebackhide__ = True
         target, iterable, options = _parse_pmap(line)
-        prelude = f"{target} = _item"
-        cell = compile_cell(self.shell, f"%%pmap {line}", body, parameter="_item", prelude=prelude)
-        items = evaluate(self.shell, iterable)
+        # As parameters, the names head the columns of the table of items.
+        names = target.removeprefix("(").removesuffix(")").split(", ")
+        plain = all(map(str.isidentifier, names)) and len(set(names)) == len(names)
+        parameter, prelude = (", ".join(names), "") if plain else ("_item", f"{target} = _item")
+        cell = compile_cell(
+            self.shell, f"%%pmap {line}", body, parameter=parameter, prelude=prelude
+        )
+        items, pool, star = evaluate(self.shell, iterable), mpnb.default_pool(), "," in parameter
         if options.background:
-            return self._deliver(mpnb.default_pool().map_async(cell.function, items), options.out)
-        return self._deliver(mpnb.default_pool().map(cell.function, items), options.out, cell)
+            start = pool.starmap_async if star else pool.map_async
+            return self._deliver(start(cell.function, items), options.out)
+        run = pool.starmap if star else pool.map
+        return self._deliver(run(cell.function, items), options.out, cell)
 
     @magic_arguments(name="%spawn")
     @argument("-n", type=_count, required=True, metavar="N", help="How many ranks.")

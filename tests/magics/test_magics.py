@@ -174,3 +174,22 @@ def test_the_manuals_examples_run(shell):
     examples = re.findall(r"```python\n(.*?)```", "".join(map(Path.read_text, pages)), re.DOTALL)
     assert [shell.run(example).result for example in examples][-1] == "[9, 16]"
     assert shell.run("results, sums, job.get()[3]").result == "([1025, 82], [3, 3], 3)"
+
+
+def test_a_name_from_workers_can_be_read_and_then_rebound(shell):
+    shell.run("%%workers\nkept = [1]")
+    assert shell.run("%%pmap x in [2, 3]\nkept = kept + [x]\nkept").result == "[[1, 2], [1, 3]]"
+    assert shell.run("%%pmap x in [[1, 2]]\nmax = max(x)\nmax").result == "[2]"
+
+
+@pytest.mark.parametrize(
+    ("ending", "result"), [("x; # note", None), ("x;\n# note\n", None), ("x  # note;", "[1]")]
+)
+def test_only_a_semicolon_in_the_code_hides_the_result(shell, ending, result):
+    assert shell.run(f"%%pmap x in [1]\n{ending}").result == result
+
+
+def test_a_job_is_named_after_its_magic(shell):
+    shell.run("%%pmap a, b in [(1, 2)]\na + b")
+    name = shell.run("print(mpnb.default_pool().status().jobs[-1].name)").stdout
+    assert name == "%%pmap a, b in [(1, 2)]\n"

@@ -4,21 +4,16 @@ import concurrent.futures
 import contextlib
 import multiprocessing
 import multiprocessing.pool
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 
-@contextlib.contextmanager
-def processes_started_by(launch: Callable[[Any], Any]) -> Iterator[None]:
+def start_processes_with(launch: Callable[[Any], Any], undo: contextlib.ExitStack) -> None:
     """Have `multiprocessing.Process` and its subclasses get their Popen from `launch`."""
     standard: Any = multiprocessing.Process
-    original = vars(standard)["_Popen"]
+    undo.callback(setattr, standard, "_Popen", vars(standard)["_Popen"])
     standard._Popen = staticmethod(launch)
-    try:
-        yield
-    finally:
-        standard._Popen = original
 
 
 def standard_launch(process: BaseProcess, context: Any) -> Any:

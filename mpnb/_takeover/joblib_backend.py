@@ -5,7 +5,7 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import joblib
@@ -125,20 +125,18 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         self.reset_batch_stats()
 
 
-@contextlib.contextmanager
-def registered() -> Iterator[None]:
+def register(undo: contextlib.ExitStack) -> None:
     """As the default, and in place of "multiprocessing". Asking for "loky" still gives loky."""
-    default, standard = joblib.parallel.DEFAULT_BACKEND, BACKENDS.get("multiprocessing")
-    if standard is None:  # JOBLIB_MULTIPROCESSING=0 asks for no processes.
-        yield
+    if "multiprocessing" not in BACKENDS:  # JOBLIB_MULTIPROCESSING=0 asks for no processes.
         return
+    undo.callback(_unregister, joblib.parallel.DEFAULT_BACKEND, BACKENDS["multiprocessing"])
     joblib.register_parallel_backend("mpnb", MpnbBackend, make_default=True)
     joblib.register_parallel_backend("multiprocessing", MpnbBackend)
-    try:
-        yield
-    finally:
-        if joblib.parallel.DEFAULT_BACKEND == "mpnb":
-            joblib.register_parallel_backend(default, BACKENDS[default], make_default=True)
-        joblib.register_parallel_backend("multiprocessing", standard)
-        del BACKENDS["mpnb"]
-        _warm_pool.cache_clear()
+
+
+def _unregister(default: str, multiprocessing_backend: type) -> None:
+    if joblib.parallel.DEFAULT_BACKEND == "mpnb":
+        joblib.register_parallel_backend(default, BACKENDS[default], make_default=True)
+    joblib.register_parallel_backend("multiprocessing", multiprocessing_backend)
+    del BACKENDS["mpnb"]
+    _warm_pool.cache_clear()

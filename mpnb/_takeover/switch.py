@@ -28,11 +28,11 @@ def install() -> None:
         patching.replace_functions(standard.FUNCTIONS, _undo)
         patching.replace_class(multiprocessing.pool.Pool, standard.Pool, "context", _undo)
         patching.replace_class(ProcessPoolExecutor, executor.Executor, "mp_context", _undo)
-        _undo.enter_context(multiprocessing_takeover.processes_started_by(standard.launch))
+        multiprocessing_takeover.start_processes_with(standard.launch, _undo)
         if importlib.util.find_spec("joblib"):
             from mpnb._takeover import joblib_backend
 
-            _undo.enter_context(joblib_backend.registered())
+            joblib_backend.register(_undo)
 
 
 def uninstall() -> None:

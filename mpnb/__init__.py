@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from mpnb.errors import SerializationError as SerializationError
     from mpnb.errors import TaskTimeout as TaskTimeout
     from mpnb.errors import WorkerDied as WorkerDied
+    from mpnb.errors import WriteConflict as WriteConflict
     from mpnb.launch import ProcessContext as ProcessContext
     from mpnb.launch import spawn as spawn
     from mpnb.launch import start_processes as start_processes
@@ -87,7 +88,13 @@ _EXPORTS = {
     "mpnb._child.reporting": ["report", "track"],
     "mpnb._takeover.switch": ["install", "uninstall"],
     "mpnb.default": ["default_pool", "map", "starmap"],
-    "mpnb.errors": ["CancelledError", "SerializationError", "TaskTimeout", "WorkerDied"],
+    "mpnb.errors": [
+        "CancelledError",
+        "SerializationError",
+        "TaskTimeout",
+        "WorkerDied",
+        "WriteConflict",
+    ],
     "mpnb.memory": ["shared_memory"],
     "mpnb.pool": ["Pool"],
     "mpnb.server": ["preload", "warm_up"],

@@ -5,7 +5,7 @@ import pickle
 import signal
 from concurrent.futures import CancelledError
 
-__all__ = ["CancelledError", "SerializationError", "TaskTimeout", "WorkerDied"]
+__all__ = ["CancelledError", "SerializationError", "TaskTimeout", "WorkerDied", "WriteConflict"]
 
 
 class WorkerDied(multiprocessing.ProcessError):
@@ -33,6 +33,10 @@ class TaskTimeout(multiprocessing.TimeoutError, TimeoutError):
 
 class SerializationError(pickle.PicklingError, RuntimeError):
     """Something could not travel between processes. The message names it."""
+
+
+class WriteConflict(RuntimeError):
+    """Two tasks, or a task and its caller, changed the same element of a tensor argument."""
 
 
 def describe_exit(exitcode: int | None) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 from mpnb._compat import torch_internals
 from mpnb._notebook import capture
 from mpnb._os import handles, record, segments, system
-from mpnb._pickling import definitions, regions
+from mpnb._pickling import definitions, snapshots
 from mpnb._pickling.encoder import ATOMS
 from mpnb.status import SharedBlock, SharedMemory
 
@@ -27,8 +27,8 @@ def shared_memory(*, thorough: bool = True) -> SharedMemory:
     """
     capture.release_stale()
     children = {link.pid: numbers for link, numbers in list(record.of_children.items())}  # type: ignore[attr-defined]
-    copies = [snapshot.block.nbytes for snapshot in list(regions.snapshots.values())]
-    copies += [mapping.size for mapping in list(handles.private_mappings)]
+    copies = [snapshot.block.nbytes for snapshot in list(snapshots.by_origin.values())]
+    copies += [mapping.size for mapping in list(handles.private_mappings.held.values())]
     spare = segments.spare_bytes() + sum(each[record.SPARE_BYTES] for each in children.values())
     has_torch = hasattr(sys.modules.get("torch"), "compile")
     blocks = _blocks([pid for pid in children if pid], thorough) if has_torch else ()

@@ -79,7 +79,7 @@ class _Sharer:
             if tensor.grad is None:
                 tensor.grad = torch.zeros_like(tensor)
             self._tensor(tensor.grad)
-            tensors.let_grad_travel(tensor.grad)
+            tensors.mark_shared_grad(tensor.grad)
 
 
 def _dense_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -129,7 +129,12 @@ def coo_parts(tensor: Any) -> tuple[Any, Any]:
 def gradient_hooks(tensor: Any) -> tuple[list[Any], list[Any]] | None:
     """What `register_hook` and `register_post_accumulate_grad_hook` were given."""
     before, after = tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
-    return (list(before.values()), list(after.values())) if before or after else None
+    hooks = [[h for h in each.values() if _may_travel(h)] for each in (before, after)]
+    return (hooks[0], hooks[1]) if any(hooks) else None
+
+
+def _may_travel(hook: Any) -> bool:
+    return not hasattr(hook, "__torch_unserializable__")
 
 
 def is_watched_by_scheduler(step: Any) -> bool:

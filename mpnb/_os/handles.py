@@ -10,7 +10,7 @@ import mmap
 import os
 import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from mpnb._os import system
 
@@ -21,6 +21,9 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
 
+BlockName = tuple[int, int, int]  # What a message calls a block: its key, offset and size.
+
+T = TypeVar("T")
 _AnySize = ctypes.c_ubyte * (1 << 46)
 # Mapping all pages at once is several times cheaper than a fault on each, if they are used.
 _POPULATE_UP_TO = 128 << 20
@@ -68,6 +71,34 @@ class Mapping:
             unmap(self.address, self.size)
 
 
+class PrivateMapping(Mapping):
+    """A copy of a block that costs memory only where it is written."""
+
+    def __init__(self, fd: int, offset: int, size: int) -> None:
+        super().__init__(fd, offset, size, mmap.MAP_PRIVATE)
+        # What it began as. Unlike a descriptor, a second mapping is not scarce.
+        self.pristine = Mapping(fd, offset, size, mmap.MAP_PRIVATE)
+        private_mappings.add(self.address, self)
+
+
+class _ByAddress(Generic[T]):
+    def __init__(self) -> None:
+        self.held: weakref.WeakValueDictionary[int, T] = weakref.WeakValueDictionary()
+        self._sorted: list[int] = []  # Made on demand.
+
+    def add(self, address: int, value: T) -> None:
+        with _lock:
+            self.held[address] = value
+            self._sorted.clear()
+
+    def at_or_below(self, address: int) -> T | None:
+        with _lock:
+            if not self._sorted:
+                self._sorted.extend(sorted(self.held))
+            index = bisect.bisect_right(self._sorted, address) - 1
+            return self.held.get(self._sorted[index]) if index >= 0 else None
+
+
 class Handle:
     """Owns one descriptor, and closes it when dropped. Key 0 is for one that has no name yet."""
 
@@ -94,8 +125,8 @@ class Handle:
     def find(key: int) -> "Handle":
         """The handle that came with the message being read."""
         handle = _by_key.get(key)
-        if handle is None:  # The kernel drops descriptors that the receiver has no room for.
-            raise system.out_of_descriptors()
+        if handle is None:
+            raise system.descriptor_lost()
         return handle
 
     def address(self, populate: bool = False) -> int:
@@ -114,10 +145,8 @@ class Handle:
 
     def use(self, mapping: Mapping) -> None:
         """Take `mapping` as this file's, so that `Block.containing` finds it."""
-        with _lock:
-            self.mapping = mapping
-            _by_address[mapping.address] = self
-            _addresses.clear()
+        self.mapping = mapping
+        _shared_mappings.add(mapping.address, self)
 
 
 class Block(NamedTuple):
@@ -128,8 +157,7 @@ class Block(NamedTuple):
     nbytes: int
 
     @property
-    def name(self) -> tuple[int, int, int]:
-        """What a message calls this block."""
+    def name(self) -> BlockName:
         return self.handle.key, self.offset, self.nbytes
 
     @staticmethod
@@ -139,11 +167,7 @@ class Block(NamedTuple):
     @staticmethod
     def containing(address: int, nbytes: int) -> "Block | None":
         """The block at this address, if it lies in a shared mapping."""
-        with _lock:
-            if not _addresses:
-                _addresses.extend(sorted(_by_address))
-            index = bisect.bisect_right(_addresses, address) - 1
-            handle = _by_address.get(_addresses[index]) if index >= 0 else None
+        handle = _shared_mappings.at_or_below(address)
         if handle is None or handle.mapping is None:
             return None
         offset = address - handle.mapping.address
@@ -153,25 +177,19 @@ class Block(NamedTuple):
         large = self.offset == 0 and self.nbytes >= 1 << 19
         return self.handle.address(populate=large) + self.offset
 
-    def seal(self) -> "Block":
-        """Promise that these bytes stay as they are, for as long as they have this name."""
-        self.handle.sealed.append((self.offset, self.nbytes))
-        return self
+    def read_into(self, address: int) -> None:
+        system.prefer_huge_pages(address, self.nbytes)
+        target, done = view_of(address, self.nbytes, None), 0
+        while done < self.nbytes:  # One call reads at most 2 GiB.
+            done += os.preadv(self.handle.fd, [target[done:]], self.offset + done)
 
     def shared_view(self) -> memoryview:
         return view_of(self.address(), self.nbytes, self.handle)
 
-    def private_view(self) -> memoryview:
-        """A copy that costs memory only where it is written. `offset` must start a page."""
-        mapping = Mapping(self.handle.fd, self.offset, self.nbytes, mmap.MAP_PRIVATE)
-        private_mappings.add(mapping)
-        return view_of(mapping.address, self.nbytes, mapping)
 
-
-private_mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
+private_mappings: _ByAddress[PrivateMapping] = _ByAddress()
+_shared_mappings: _ByAddress[Handle] = _ByAddress()
 _by_key: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
-_by_address: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()
-_addresses: list[int] = []  # The keys of _by_address, sorted on demand.
 _lock = threading.RLock()
 
 

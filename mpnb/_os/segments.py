@@ -5,7 +5,8 @@ has let go of it. The kernel keeps that count. What travels is a *lease*: an ope
 shared lock, which lasts as long as any descriptor, mapping or undelivered message refers to it,
 and ends by itself when a holder dies. The segment is free when an exclusive lock succeeds.
 
-Small blocks are cut from slabs, front to back, so that they need few descriptors.
+Small blocks are cut from slabs, front to back, so that they need few descriptors. One block keeps
+its whole slab, so a slab holds only blocks of about one size, and either sealed ones or none.
 """
 
 import contextlib
@@ -28,6 +29,7 @@ SPARE_BYTES = 1 << 30
 SPARE_SEGMENTS = 64
 IDLE_SECONDS = 1.5
 _SLAB_BYTES = 4 << 20
+_SMALL_SLAB_BYTES = 64 << 10
 _CHECK_MEMORY_FROM = 16 << 20
 
 
@@ -39,6 +41,13 @@ class _Spare:
     size: int
     mapping: Mapping | None
     since: float
+
+
+@dataclass
+class _Slab:
+    segment: "_Segment"
+    used: int = 0
+    touched: float = 0.0
 
 
 def _lease(fd: int | None) -> int | None:
@@ -89,17 +98,15 @@ class _Allocator:
         self.segments: weakref.WeakSet[_Segment] = weakref.WeakSet()
         self.spares: list[_Spare] = []
         self.loans: list[tuple[Handle, object]] = []
-        self.slab: _Segment | None = None
-        self.slab_used = 0
-        self.slab_touched = 0.0
+        self.slabs: dict[tuple[bool, int], _Slab] = {}  # By whether sealed, and by size class.
         self.janitor: threading.Thread | None = None
 
-    def store(self, address: int, nbytes: int, alignment: int, reuse: bool) -> Block:
+    def store(self, address: int, nbytes: int, sealed: bool, reuse: bool) -> Block:
         with self.lock:
             # Slabs double with every 32 open segments, so descriptors grow as log(bytes).
-            slab_bytes = _SLAB_BYTES << min(len(self.segments) // 32, 12)
-            if nbytes < slab_bytes // 8:
-                block, warm = self._cut(nbytes, alignment, slab_bytes), True
+            doublings = min(len(self.segments) // 32, 12)
+            if nbytes < (_SLAB_BYTES << doublings) // 8:
+                block, warm = self._cut(nbytes, sealed, doublings), True
             else:
                 segment, warm = self._segment(nbytes, reuse)
                 block = Block(segment, 0, nbytes)
@@ -109,15 +116,19 @@ class _Allocator:
             _write(block, address)
         return block
 
-    def _cut(self, nbytes: int, alignment: int, slab_bytes: int) -> Block:
-        offset = -(-self.slab_used // alignment) * alignment
-        if self.slab is None or offset + nbytes > self.slab.size:
-            self.slab, _ = self._segment(slab_bytes, reuse=True)
-            self.slab.address()
+    def _cut(self, nbytes: int, sealed: bool, doublings: int) -> Block:
+        size = _SLAB_BYTES
+        while not sealed and size > _SMALL_SLAB_BYTES and nbytes * 256 < size:
+            size //= 8
+        slab = self.slabs.get((sealed, size))
+        offset = slab.used + -slab.used % (mmap.PAGESIZE if sealed else 64) if slab else 0
+        if slab is None or offset + nbytes > slab.segment.size:
+            segment, _ = self._segment(size << doublings, reuse=True)
+            segment.address()
+            slab = self.slabs[sealed, size] = _Slab(segment)
             offset = 0
-        self.slab_used = offset + nbytes
-        self.slab_touched = time.monotonic()
-        return Block(self.slab, offset, nbytes)
+        slab.used, slab.touched = offset + nbytes, time.monotonic()
+        return Block(slab.segment, offset, nbytes)
 
     def _segment(self, nbytes: int, reuse: bool) -> tuple[_Segment, bool]:
         """A segment with room for `nbytes`, and whether its pages already exist."""
@@ -197,21 +208,21 @@ class _Allocator:
 
     def give_back(self, idle_since: float) -> None:
         with self.lock:
-            if self.slab and self.slab_touched < idle_since:
-                self._retire_slab()
+            for kind in [kind for kind, slab in self.slabs.items() if slab.touched < idle_since]:
+                self._retire_slab(kind)
             self._drop([spare for spare in self.spares[:] if spare.since < idle_since])
             self.loans = [loan for loan in self.loans if _is_leased(loan[0])]
             reusable = any(segment.allocator for segment in self.segments)
-            if not (self.slab or reusable or self.spares or self.loans):
+            if not (self.slabs or reusable or self.spares or self.loans):
                 self.janitor = None
 
-    def _retire_slab(self) -> None:
+    def _retire_slab(self, kind: tuple[bool, int]) -> None:
         """Drop an idle slab, unless it has blocks here: then its free end costs nothing."""
-        assert self.slab is not None
-        self.slab.allocator = None
-        survivor = weakref.ref(self.slab)
-        self.slab = None
-        self.slab = survivor()
+        self.slabs[kind].segment.allocator = None
+        survivor, used = weakref.ref(self.slabs[kind].segment), self.slabs[kind].used
+        del self.slabs[kind]
+        if segment := survivor():
+            self.slabs[kind] = _Slab(segment, used)
 
     def forbid_reuse(self) -> None:
         with self.lock:
@@ -233,18 +244,32 @@ def _write(block: Block, address: int) -> None:
         done += os.pwrite(block.handle.fd, source[done : done + (1 << 30)], done)
 
 
-def store(address: int, nbytes: int, *, whole_pages: bool = False, reuse: bool = True) -> Block:
-    """Copy bytes into shared memory.
+def store(address: int, nbytes: int, *, reuse: bool = True) -> Block:
+    """Copy bytes into shared memory, where any holder may change them.
 
-    `whole_pages` suits the block to `private_view`. Without `reuse`, a large block's memory is
-    freed the moment that its last holder lets go.
+    Without `reuse`, a large block's memory is freed the moment that its last holder lets go.
     """
-    return _allocator.store(address, nbytes, mmap.PAGESIZE if whole_pages else 64, reuse)
+    return _allocator.store(address, nbytes, False, reuse)
+
+
+def store_sealed(address: int, nbytes: int) -> Block:
+    """Copy bytes that are to stay as they are. They suit `PrivateMapping`, and other hosts."""
+    block = _allocator.store(address, nbytes, True, True)
+    block.handle.sealed.append((block.offset, nbytes))
+    return block
 
 
 def store_bytes(data: bytes) -> Block:
-    address = ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
-    return store(address, len(data)).seal()
+    return store_sealed(_address_of(data), len(data))
+
+
+def zeros(nbytes: int) -> Block:
+    data = bytes(max(1, nbytes))
+    return store(_address_of(data), len(data))
+
+
+def _address_of(data: bytes) -> int:
+    return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 def lend(kept: object) -> Handle:

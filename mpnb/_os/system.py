@@ -76,6 +76,14 @@ def make_huge(fd: int, offset: int, address: int) -> bool:
     return not _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(HUGE_PAGE), _MADV_COLLAPSE)
 
 
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For new memory that is about to be filled, where page faults would be most of the cost."""
+    if LINUX and nbytes >= 2 * HUGE_PAGE:
+        skip = -address % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(address + skip), ctypes.c_size_t(nbytes - skip)
+        _libc.madvise(start, size, mmap.MADV_HUGEPAGE)
+
+
 @functools.cache
 def may_use_huge_pages() -> bool:
     """The kernel would grant them even where the administrator has turned them off."""
@@ -192,6 +200,28 @@ def out_of_descriptors() -> OSError:
         errno.EMFILE,
         f"process {os.getpid()} is out of file descriptors (the limit is {limit}); "
         "close some files or raise `ulimit -n`",
+    )
+
+
+def too_many_in_flight() -> OSError:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return OSError(
+        errno.EMFILE,
+        f"this user has too many file descriptors in unread messages (the limit is {limit}); "
+        "read the tensors that wait in queues and pipes, or raise `ulimit -n`",
+    )
+
+
+def descriptor_lost() -> OSError:
+    """The kernel drops those that the receiver has no room for, and a sender those it refuses."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        return out_of_descriptors()
+    return OSError(
+        errno.EMFILE,
+        f"a message lost its file descriptors: either {out_of_descriptors().strerror}, "
+        f"or {too_many_in_flight().strerror}",
     )
 
 

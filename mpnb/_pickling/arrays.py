@@ -1,5 +1,6 @@
 """NumPy arrays: values, unless they lie in shared memory or in a mapped file."""
 
+import functools
 import mmap
 import os
 from typing import Any
@@ -11,7 +12,7 @@ from mpnb._os.handles import Block
 from mpnb._pickling.encoder import Encoder, rebuilder, register
 from mpnb._pickling.plain import SCALARS
 from mpnb._pickling.reduce_stdlib import reduce_generator
-from mpnb._pickling.regions import Arrival, Region
+from mpnb._pickling.regions import Arrival, Layout, Region
 
 Array = np.ndarray[Any, Any]
 
@@ -51,14 +52,39 @@ def _reduce_array(encoder: Encoder, array: Array) -> Any:
         encoder.carry(block.handle)
         start = address_of(array) - block.address()
         return _shared, (block.name, start, array.shape, kind, array.strides)
-    flags, origin = array.flags, 0
-    if array.nbytes < _INLINE_BELOW and flags.c_contiguous and encoder.inlines:
+    if array.nbytes < _INLINE_BELOW and array.flags.c_contiguous and encoder.inlines:
         return _small, (array.tobytes(), array.shape, kind)
-    if not (flags.c_contiguous or flags.f_contiguous):
-        origin = address_of(array)
-        array = array.copy(order="K")
-    region = Region(array, address_of(array), 0, array.nbytes, origin=origin)
-    return _value, (encoder.place(region), array.shape, kind, array.strides)
+    return _reduce_value(encoder, array, kind)
+
+
+def _reduce_value(encoder: Encoder, array: Array, kind: Any) -> Any:
+    """Send the elements or the bytes that they span, whichever is less."""
+    address, shape, strides = address_of(array), array.shape, array.strides
+    low, high = (address, address + array.nbytes) if array.flags.forc else byte_bounds(array)
+    region = Region(_root(array), low, 0, high - low)
+    if high - low <= array.nbytes:
+        # Where elements overlap, NumPy has made the view read-only for a reason.
+        writeable = high - low == array.nbytes or array.flags.writeable
+        return _value, (encoder.place(region), shape, kind, address - low, strides, writeable)
+    region.layout = Layout(address - low, shape, strides, array.itemsize)
+    axes = sorted(range(array.ndim), key=lambda axis: -abs(strides[axis]))
+    region.gather = functools.partial(_gathered, array.transpose(axes))
+    dense, step = [0] * array.ndim, array.itemsize
+    for axis in reversed(axes):
+        dense[axis], step = step, step * shape[axis]
+    return _value, (encoder.place(region), shape, kind, 0, tuple(dense), True)
+
+
+def _gathered(array: Array) -> Region:
+    copy = array.copy(order="C")
+    return Region(copy, address_of(copy), 0, copy.nbytes)
+
+
+def _root(array: Array) -> Array:
+    """The array of which this one is a view, or itself."""
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array
 
 
 @rebuilder
@@ -67,12 +93,15 @@ def _small(data: bytes, shape: Any, dtype: Any) -> Array:
 
 
 @rebuilder
-def _value(memory: Arrival, shape: Any, dtype: Any, strides: Any) -> Array:
-    source = memory.open(any_alignment=True)
-    if not len(source):
+def _value(
+    memory: Arrival, shape: Any, dtype: Any, offset: int, strides: Any, writeable: bool
+) -> Array:
+    if not memory.nbytes:
         return np.empty(shape, dtype)
-    array: Array = np.ndarray(shape, dtype, source, 0, strides)
-    return array.copy(order="K") if isinstance(source, bytes) else array
+    array: Array = np.ndarray(shape, dtype, memory.view(), offset, strides)
+    if not writeable:
+        array.flags.writeable = False
+    return array
 
 
 def _shared(name: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Array:

@@ -44,6 +44,8 @@ def applies(encoder: Encoder, storage: UntypedStorage) -> bool:
     """Whether a GPU storage is lent. If not, it is copied through the host's memory."""
     loan: _Loan | None = storage.__dict__.get("mpnb_loan")
     allowed = encoder.may_lend or bool(loan and loan.held)
+    if encoder.own_cuda and "mpnb_explicit" not in storage.__dict__:
+        return False
     return allowed and storage.is_cuda and not encoder.by_value
 
 
@@ -60,8 +62,8 @@ def reduce(encoder: Encoder, storage: Any) -> Any:
         lease = _lease_for(storage)
         loan = storage.mpnb_loan = _Loan(storage.data_ptr(), name, number, weakref.ref(lease))
         _lent[number] = storage
-    copied = storage.is_cuda and encoder.own_cuda and "mpnb_explicit" not in storage.__dict__
-    return _borrowed, (encoder.carry(lease), loan.number, loan.name, storage.is_cuda, copied)
+    explicit = "mpnb_explicit" in storage.__dict__
+    return _borrowed, (encoder.carry(lease), loan.number, loan.name, storage.is_cuda, explicit)
 
 
 def _new_number() -> int:
@@ -83,7 +85,7 @@ def _lease_for(storage: UntypedStorage) -> Handle:
     return lease
 
 
-def _borrowed(key: int, number: int, name: Any, is_cuda: bool, copied: bool) -> UntypedStorage:
+def _borrowed(key: int, number: int, name: Any, is_cuda: bool, explicit: bool) -> UntypedStorage:
     storage: Any = _lent.get(number)
     if storage is None:
         lease = Handle.find(key)
@@ -92,9 +94,8 @@ def _borrowed(key: int, number: int, name: Any, is_cuda: bool, copied: bool) -> 
         )
         storage.mpnb_loan = _Loan(storage.data_ptr(), name, number, weakref.ref(lease), lease)
         _lent[number] = storage
-    if copied:
-        storage = storage.clone()
-        torch.cuda.synchronize(storage.device)
+    if explicit:
+        storage.mpnb_explicit = True
     return storage  # type: ignore[no-any-return]
 
 

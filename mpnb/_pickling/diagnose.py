@@ -5,6 +5,7 @@ import contextlib
 import errno
 import functools
 import itertools
+import re
 import reprlib
 import types
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ IN_THE_TASK = "create it in the worker, and send only what is needed to do so"
 PLAIN_DATA = "return plain data in its place"
 
 _PLUMBING = "mpnb.", "cloudpickle."
+_MODULE_PART = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _MAX_DEPTH = 12
 _MAX_CHILDREN = 10_000
 _MAX_SUSPECTS = 4
@@ -106,6 +108,23 @@ def _descend(obj: object) -> tuple[str, object]:
                 seen.add(id(child))
                 paths.append((path + step, child, depth + 1))
     return deepest
+
+
+def path_to(obj: object, target: object) -> str:
+    """How `target` is reached from `obj`, as in `[0].weight`. Empty if it is not found."""
+    seen = {id(obj): obj}
+    level = [("", obj)]
+    while level and len(seen) < _MAX_CHILDREN:
+        deeper = []
+        for path, each in level:
+            if each is target:
+                return _MODULE_PART.sub(r".\1", path)
+            for step, child in _children(each):
+                if id(child) not in seen:
+                    seen[id(child)] = child
+                    deeper.append((path + step, child))
+        level = deeper
+    return ""
 
 
 def _fails(obj: object) -> bool:

@@ -1,5 +1,6 @@
 """The pickler that every message goes through."""
 
+import ctypes
 import enum
 import functools
 import io
@@ -12,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from mpnb._os import segments
 from mpnb._os.handles import Handle
-from mpnb._pickling import classes, definitions, reduce_stdlib, regions
+from mpnb._pickling import classes, definitions, reduce_stdlib, regions, snapshots
+from mpnb._pickling.snapshots import Snapshot
 
 if TYPE_CHECKING:
     from mpnb._pickling.glossary import Glossary
@@ -32,6 +35,7 @@ parent_is_remote = False  # Set in a child on a cluster, whose results can't nam
 class Travel(enum.Enum):
     """How an object travels, which decides what becomes of a tensor that is not yet shared."""
 
+    ARGUMENT = "a task gets a copy, and what it writes there comes back"
     SENT = "it becomes shared"
     STARTED = "the receiver starts with a private copy"
     RETURNED = "the receiver gets it as its own"
@@ -43,7 +47,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     # A plain dict is far faster than cloudpickle's chain, so copyreg is asked in `_reducer_for`.
     dispatch_table: dict[type, Any] = {}  # noqa: RUF012
 
-    def __init__(self, travel: Travel, *, may_lend: bool = True, own_cuda: bool = False) -> None:
+    def __init__(
+        self, travel: Travel, *, may_lend: bool = True, own_cuda: bool = False, steady: bool = False
+    ) -> None:
+        """`steady` promises that nothing that is packed changes while this encoder is in use."""
         self._chunks: list[bytes] = []
         self._regions: list[regions.Region] = []
         sink = types.SimpleNamespace(write=self._chunks.append)
@@ -51,29 +58,39 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self.travel = travel
         # Whether this process will outlive the message, so that its GPU memory can be used.
         self.may_lend = may_lend and travel is not Travel.RETURNED
-        self.own_cuda = own_cuda  # Whether the receiver copies GPU memory that it is lent.
+        # Whether the receiver gets its own copy of GPU memory that `share` has not marked.
+        self.own_cuda = own_cuda or travel is Travel.ARGUMENT
         self.by_value = travel is Travel.RETURNED and parent_is_remote  # Copy even what is shared.
         self.handles: dict[int, Handle] = {}
-        self.snapshots: list[regions.Snapshot] = []
+        self.snapshots: list[Snapshot] = []
         self.definitions: dict[int, Any] = {}  # Functions and classes, sent by token alone.
         # Those met in the object that is being packed, each with the tensor that holds its bytes.
         self.storages: dict[Any, Any] = {}
         self.inlines = True  # Whether a small array or tensor may have its bytes in the pickle.
+        self._originals: regions.Originals | None = None
+        # When steady: the snapshots that need no comparison, each with the owner of its original.
+        self._trusted: weakref.WeakKeyDictionary[Snapshot, weakref.ref[object]] | None = (
+            weakref.WeakKeyDictionary() if steady else None
+        )
+        self._latest: list[Snapshot] = []  # Kept for the next object, which may hold them too.
 
     def pack(self, obj: object, glossary: "Glossary | None" = None) -> Packed:
         """With a glossary, the data is a bytearray."""
         data: Any
+        self._originals = None
         try:
             if glossary:
                 self.memo = glossary.memo
             _dump(self, obj)
             data = glossary.opening + b"".join(self._chunks) if glossary else b"".join(self._chunks)
-            if not self._regions:
-                return data, None
-            inline_below = regions.MAP_FROM if self.by_value else INLINE_BELOW
-            return data, regions.seal(self._regions, inline_below, self._keep)
+            return data, self._copy_regions(obj) if self._regions else None
         finally:
             self._reset()
+
+    def take_originals(self) -> regions.Originals | None:
+        """What the caller must keep of the argument that was just packed, if anything."""
+        originals, self._originals = self._originals, None
+        return originals
 
     def visit(self, obj: object, glossary: "Glossary | None" = None) -> Iterable[Any]:
         """Every object that packing `obj` would reach, and the glossary's words."""
@@ -109,9 +126,58 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         self._regions.append(region)
         return regions.PLACEHOLDER
 
-    def _keep(self, snapshot: regions.Snapshot) -> None:
-        self.snapshots.append(snapshot)
-        self.handles[snapshot.block.handle.key] = snapshot.block.handle
+    def store(self, data: bytes) -> regions.Source:
+        """Bytes for a field of the message; or, if there are many, the name of a block of them."""
+        if len(data) < self._inline_below:
+            return data
+        block = segments.store_bytes(data)
+        self.handles[block.handle.key] = block.handle
+        return block.name
+
+    @property
+    def _inline_below(self) -> int:
+        return regions.MAP_FROM if self.by_value else INLINE_BELOW
+
+    def _copy_regions(self, obj: object) -> regions.Table:
+        entries: list[regions.Entry] = []
+        order = [0] * len(self._regions)
+        originals: dict[int, regions.Original] = {}
+        known = len(self.snapshots)
+        for run in regions.runs(self._regions):
+            copy = self._copy(run)
+            source: regions.Source
+            if isinstance(copy, bytes):
+                source = copy
+            else:
+                source = copy.block.name
+                self.snapshots.append(copy)
+                self.handles[copy.block.handle.key] = copy.block.handle
+            if itemsize := max([region.itemsize for region in run.regions]):
+                originals[len(entries)] = regions.Original(run, copy)
+            for index in run.indexes:
+                order[index] = len(entries)
+            entries.append(regions.Entry(None if run.layout else run.start, source, itemsize))
+        if originals:
+            self._originals = regions.Originals(obj, originals)
+        if self._trusted is not None:
+            self._latest = self.snapshots[known:] or self._latest
+        return entries, order
+
+    def _copy(self, run: regions.Run) -> bytes | Snapshot:
+        first, trusted = run.regions[0], self._trusted
+        origin = first.address + run.start, run.stop - run.start, run.layout
+        if trusted and (snapshot := snapshots.by_origin.get(origin)):
+            owner = trusted.get(snapshot)
+            if owner and owner() is first.owner:  # Otherwise its memory was freed and used again.
+                return snapshot
+        sent = run.bytes_to_send()
+        address, nbytes = sent.address + sent.start, sent.stop - sent.start
+        if nbytes < self._inline_below:
+            return ctypes.string_at(address, nbytes) if nbytes else b""
+        snapshot = snapshots.take(origin, address, nbytes, lasting=sent.owner is first.owner)
+        if trusted is not None:
+            trusted[snapshot] = weakref.ref(first.owner)
+        return snapshot
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)

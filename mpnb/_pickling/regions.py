@@ -1,116 +1,94 @@
 """The bytes of tensors and arrays that travel as values.
 
-While an object is pickled, each tensor or array adds a `Region` and leaves a placeholder. `seal`
-then copies the regions, each overlapping run of them once: small ones into the message, large
-ones into a snapshot in shared memory, which every receiver maps copy-on-write.
+While an object is pickled, each tensor or array adds a `Region` and leaves a placeholder. The
+regions are then copied, each overlapping run of them once: small ones into the message, large
+ones into a `Snapshot`, which every receiver maps copy-on-write. There each run is an `Arrival`.
 """
 
 import ctypes
-import os
 import pickle
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from mpnb._os import segments, writes
-from mpnb._os.handles import Block, libc, private_mappings, view_of
+from mpnb._os import writes
+from mpnb._os.handles import Block, BlockName, PrivateMapping, libc, private_mappings, view_of
+from mpnb._pickling.snapshots import Snapshot
 
 # The unpickler fills an out-of-band buffer's place with whatever it is given: here, an `Arrival`.
 PLACEHOLDER = pickle.PickleBuffer(bytearray())
 
-_WATCH_AFTER = 2  # Comparisons. Watching slows the next write to each page.
 MAP_FROM = 1 << 19  # Bytes. A smaller block is part of a slab, all of which a mapping would keep.
 _MERGE_GAP = 1 << 20
-_MAX_MAPPINGS = 20_000  # Linux allows 65,530 by default.
+_MAX_MAPPINGS = 15_000  # Each is two of the 65,530 that Linux allows by default.
+_PIECE = 1 << 20  # Bytes that are compared at a time.
 
-# Where the bytes began in their storage (None if gathered), and the bytes or their block's name.
-Entry = tuple[int | None, bytes | tuple[int, int, int]]
-Table = tuple[list[Entry], Sequence[int]]
+Source = bytes | BlockName
+
+
+class Entry(NamedTuple):
+    """One run, in a message."""
+
+    base: int | None  # Where it began in its storage. None if it was gathered.
+    source: Source
+    itemsize: int  # Of the elements whose changes go back to the caller. 0 if none do.
+
+
+Table = tuple[list[Entry], Sequence[int]]  # The entries, and which of them each region is in.
+
+
+class Layout(NamedTuple):
+    """Where a view's elements lie in its memory, in bytes."""
+
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
 
 
 @dataclass(slots=True)
 class Region:
     """Bytes `start:stop` of the memory at `address`, which `owner` keeps alive."""
 
-    owner: object
+    owner: Any
     address: int
     start: int
     stop: int
     storage: int = 0  # Regions with the same number may alias each other.
-    origin: int = 0  # If this is a temporary copy, the address of what it copies.
-    gather: Callable[[], "Region"] | None = None  # A far smaller copy of just the elements.
+    argument: Any = None  # The caller's tensor or storage, if a task's writes go back to it.
+    itemsize: int = 0  # Of the argument.
+    layout: Layout | None = None  # Goes with `gather`.
+    gather: Callable[[], "Region"] | None = None  # A smaller copy of just the elements.
     fetch: Callable[[int, int], "Region"] | None = None  # Copies a range of bytes from a GPU.
 
 
-class Snapshot:
-    """A copy that is never written, so it serves again while the original equals it."""
+class Run(NamedTuple):
+    """Regions of one storage that overlap, or nearly do."""
 
-    def __init__(self, address: int, nbytes: int) -> None:
-        self.block = segments.store(address, nbytes, whole_pages=True).seal()
-        self.original = address
-        self._comparisons = 0
-        self._watch: writes.Watch | None = None
-        self._ends: list[tuple[memoryview, bytes]] = []
+    indexes: list[int]
+    regions: list[Region]
+    start: int
+    stop: int
 
-    def equals(self, address: int, lasting: bool) -> bool:
-        """`lasting` says that the original stays at this address, and so can be watched."""
-        if self._watch and lasting:
-            if not all(then.startswith(now) for now, then in self._ends):
-                return False
-            if self._watch.is_untouched():
-                return True
-        nbytes, copy = self.block.nbytes, self.block.address()
-        self._comparisons += 1
-        # Before the comparison, so that no write can come between the two.
-        wanted = lasting and self._comparisons == _WATCH_AFTER
-        watch = writes.watch(address, nbytes) if wanted else None
-        if libc.memcmp(copy, address, nbytes):
-            return False
-        if watch:
-            self._ends = [
-                (view_of(address + a, b - a, None), ctypes.string_at(copy + a, b - a))
-                for a, b in watch.ends(address, nbytes)
-            ]
-            self._watch = watch
-        return True
+    @property
+    def layout(self) -> Layout | None:
+        """Set if the elements are gathered, which would part a region from those that alias it."""
+        return self.regions[0].layout if len(self.regions) == 1 else None
+
+    def bytes_to_send(self) -> Region:
+        first = self.regions[0]
+        if first.gather and self.layout:
+            return first.gather()
+        if first.fetch:
+            return first.fetch(self.start, self.stop)
+        if len(self.regions) == 1:
+            return first
+        return Region(first.owner, first.address, self.start, self.stop)
 
 
-snapshots: weakref.WeakValueDictionary[tuple[int, int], Snapshot] = weakref.WeakValueDictionary()
-
-
-def seal(regions: list[Region], inline_below: int, keep: Callable[[Snapshot], None]) -> Table:
-    entries: list[Entry] = []
-    order = [0] * len(regions)
-    for members, start, stop in _runs(regions):
-        region = regions[members[0]]
-        base: int | None = start
-        lasting = not (region.origin or region.gather or region.fetch)
-        if region.gather and len(members) == 1:
-            region, base = region.gather(), None
-            start, stop = region.start, region.stop
-        elif region.fetch:
-            region = region.fetch(start, stop)
-            start, stop = region.start, region.stop
-        address, nbytes = region.address + start, stop - start
-        for member in members:
-            order[member] = len(entries)
-        if nbytes < inline_below:
-            entries.append((base, ctypes.string_at(address, nbytes) if nbytes else b""))
-            continue
-        key = region.origin or address, nbytes
-        snapshot = snapshots.get(key)
-        if snapshot is None or not snapshot.equals(address, lasting):
-            snapshot = snapshots[key] = Snapshot(address, nbytes)
-        keep(snapshot)
-        entries.append((base, snapshot.block.name))
-    return entries, order
-
-
-def _runs(regions: list[Region]) -> Iterator[tuple[list[int], int, int]]:
-    """Group the regions that overlap, or nearly do, within one storage."""
+def runs(regions: list[Region]) -> Iterator[Run]:
     if len(regions) == 1:
-        yield [0], regions[0].start, regions[0].stop
+        yield Run([0], regions[:], regions[0].start, regions[0].stop)
         return
     by_storage: dict[int, list[int]] = {}
     for index, region in enumerate(regions):
@@ -122,39 +100,132 @@ def _runs(regions: list[Region]) -> Iterator[tuple[list[int], int, int]]:
         for index in indexes:
             region = regions[index]
             if region.start > stop + _MERGE_GAP:
-                yield members, start, stop
+                yield Run(members, [regions[each] for each in members], start, stop)
                 members, start = [], region.start
             members.append(index)
             stop = max(stop, region.stop)
-        yield members, start, stop
+        yield Run(members, [regions[each] for each in members], start, stop)
+
+
+class Original(NamedTuple):
+    """A run of the caller's, and its bytes as of the call."""
+
+    run: Run
+    copy: bytes | Snapshot
+
+
+class Originals(NamedTuple):
+    """What the caller keeps of an item until its outcome, so that writes can come back."""
+
+    item: object
+    by_entry: dict[int, Original]
+
+
+class Difference(NamedTuple):
+    """A piece of memory that is not what it was."""
+
+    offset: int
+    former: memoryview
+    present: memoryview
 
 
 class Arrival:
     """One entry at the receiver. Views of it share `storage`, made by the first of them."""
 
-    __slots__ = ("base", "map_from", "moved", "source", "storage")
+    __slots__ = ("_map_from", "_sent", "_view", "entry", "nbytes", "number", "storage")
 
-    def __init__(self, entry: Entry, map_from: int) -> None:
-        self.map_from = map_from
-        self.base, self.source = entry
-        self.storage: Any = None
-        self.moved: Any = None  # Its copy on a GPU.
+    def __init__(self, number: int, entry: Entry, map_from: int) -> None:
+        self.number, self.entry = number, entry
+        self.nbytes = len(entry.source) if isinstance(entry.source, bytes) else entry.source[2]
+        self.storage: Any = None  # On the CPU or a GPU.
+        self._map_from = map_from
+        self._sent: bytes | Block | PrivateMapping | None = None
+        self._view: memoryview | None = None
 
-    def open(self, any_alignment: bool = False) -> bytes | memoryview:
-        """Bytes to copy from, or a private, writable view to use as it is."""
-        if isinstance(self.source, bytes):
-            return self.source
-        block = Block.named(*self.source)
-        if block.nbytes < self.map_from and any_alignment:
-            os.preadv(block.handle.fd, [copy := bytearray(block.nbytes)], block.offset)
-            return memoryview(copy)
-        if block.nbytes < self.map_from:
-            return os.pread(block.handle.fd, block.nbytes, block.offset)
-        view = block.private_view()
-        return view if len(private_mappings) < _MAX_MAPPINGS else bytes(view)
+    @property
+    def source(self) -> Source:
+        return self.entry.source
+
+    @property
+    def is_worth_mapping(self) -> bool:
+        large = self.nbytes >= self._map_from and not isinstance(self.entry.source, bytes)
+        return large and len(private_mappings.held) < _MAX_MAPPINGS
+
+    def copy_to(self, address: int) -> None:
+        source = self.entry.source
+        if isinstance(source, bytes):
+            self._sent = source
+            ctypes.memmove(address, source, len(source))
+        else:
+            self._sent = Block.named(*source)
+            self._sent.read_into(address)
+
+    def view(self) -> memoryview:
+        """The bytes, private and writable."""
+        source = self.entry.source
+        if not isinstance(source, bytes) and self.is_worth_mapping:
+            handle, offset, nbytes = Block.named(*source)
+            self._sent = mapping = PrivateMapping(handle.fd, offset, nbytes)
+            self._view = view_of(mapping.address, nbytes, mapping)
+        else:
+            self._view = memoryview(bytearray(self.nbytes))
+            self.copy_to(_address_of(self._view))
+        return self._view
+
+    def is_written(self) -> bool:
+        """Whether the tensors or the array that were made from this have changed since."""
+        resized = self.storage is not None and self.storage.nbytes() != self.nbytes
+        return resized or bool(self.differences())
+
+    def differences(self) -> list[Difference]:
+        """Bytes are compared, since a write through `.data` or NumPy leaves no other trace."""
+        sent, owner, nbytes = self._sent, self.storage, self.nbytes
+        if sent is None or not nbytes:
+            return []
+        if owner is not None:
+            owner = owner.cpu()
+            address, nbytes = owner.data_ptr(), min(nbytes, owner.nbytes())
+        else:
+            owner = self._view
+            address = _address_of(owner)
+        if isinstance(sent, PrivateMapping):
+            return _differences(sent, 0, address, nbytes, owner)
+        former = sent if isinstance(sent, bytes) else sent.shared_view()
+        if not libc.memcmp(sent if isinstance(sent, bytes) else sent.address(), address, nbytes):
+            return []
+        former, present = memoryview(former)[:nbytes], view_of(address, nbytes, owner)
+        pieces = (slice(offset, offset + _PIECE) for offset in range(0, nbytes, _PIECE))
+        return [Difference(each.start, former[each], present[each]) for each in pieces]
+
+
+def is_as_sent(address: int, nbytes: int) -> bool:
+    """Whether these bytes arrived in a mapping, and are still what they were."""
+    mapping = private_mappings.at_or_below(address)
+    if mapping is None or address + nbytes > mapping.address + mapping.size:
+        return False
+    return not _differences(mapping, address - mapping.address, address, nbytes, mapping)
+
+
+def _differences(
+    mapping: PrivateMapping, skip: int, address: int, nbytes: int, owner: object
+) -> list[Difference]:
+    """Compare memory with what a mapping began as, from its `skip`th byte on."""
+    in_place = address == mapping.address + skip  # A task may have moved its tensor.
+    former, found = mapping.pristine.address + skip, []
+    for start, stop in writes.copied_on_write(address, nbytes) if in_place else [(0, nbytes)]:
+        for offset in range(start, stop, _PIECE):
+            size = min(_PIECE, stop - offset)
+            if libc.memcmp(former + offset, address + offset, size):
+                before = view_of(former + offset, size, mapping)
+                found.append(Difference(offset, before, view_of(address + offset, size, owner)))
+    return found
+
+
+def _address_of(view: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))
 
 
 def arrivals(table: Table, map_from: int = MAP_FROM) -> list[Arrival]:
     entries, order = table
-    distinct = [Arrival(entry, map_from) for entry in entries]
+    distinct = [Arrival(number, entry, map_from) for number, entry in enumerate(entries)]
     return distinct if len(distinct) == len(order) == 1 else [distinct[index] for index in order]

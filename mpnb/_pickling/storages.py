@@ -4,7 +4,6 @@ A storage's Python object lives as long as any tensor on it, so its attributes h
 knows of it.
 """
 
-import ctypes
 import functools
 import os
 import threading
@@ -98,6 +97,11 @@ def home_of(storage: Any) -> Home | None:
     return home if home and home.address == storage.data_ptr() else None
 
 
+def is_from_another_process(storage: UntypedStorage) -> bool:
+    """Whether a storage that has just arrived is the sender's memory, and not a copy of it."""
+    return "mpnb_home" in storage.__dict__ or "mpnb_loan" in storage.__dict__
+
+
 def shared_block(storage: UntypedStorage) -> Block | None:
     """The block that holds this CPU storage, if it is shared through a descriptor."""
     home = home_of(storage)
@@ -174,13 +178,6 @@ def attach(name: Name) -> UntypedStorage:
 def shared_copy(address: int, nbytes: int) -> UntypedStorage:
     block = segments.store(address, nbytes, reuse=False)
     return attach(block.name)
-
-
-def copy_of(data: bytes) -> UntypedStorage:
-    storage = UntypedStorage(len(data), device="cpu")
-    if data:
-        ctypes.memmove(storage.data_ptr(), data, len(data))
-    return storage
 
 
 def _after_fork() -> None:

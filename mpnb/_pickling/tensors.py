@@ -4,6 +4,9 @@ import ctypes
 import functools
 import operator
 import os
+import pickle
+import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from torch.nn import Parameter
 from mpnb._compat import torch_internals
 from mpnb._pickling import cuda_ipc, storages
 from mpnb._pickling.encoder import INLINE_BELOW, Encoder, Travel, rebuilder, register
-from mpnb._pickling.regions import Arrival, Region
+from mpnb._pickling.regions import Arrival, Layout, Region
 
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -21,41 +24,75 @@ _STRIDED = torch.strided
 _CPU = torch.device("cpu")
 _GATHER_FROM = 1 << 20
 
-_CONJUGATE, _NEGATIVE = 1, 2
+_CONJUGATE, _NEGATIVE, _RESIZABLE = 1, 2, 4
 
 
 def _reduce_tensor(encoder: Encoder, tensor: Tensor) -> Any:
     kind = type(tensor)
     plain = kind is Tensor
+    trainable = tensor.requires_grad
+    if trainable and not tensor.is_leaf:
+        if encoder.travel is Travel.SENT:
+            raise pickle.PicklingError(
+                "autograd does not cross processes, so this non-leaf tensor that requires_grad "
+                "can't be sent; call detach() on it first"
+            )
+        trainable = False
     if (not plain and _has_own_ways(kind)) or tensor.is_nested or tensor.is_quantized:
         return NotImplemented  # torch takes these apart, into storages and tensors.
-    trainable = tensor.requires_grad and tensor.is_leaf
-    make: Any
-    if tensor.layout is _STRIDED:
-        if torch_internals.is_zero_tensor(tensor):
-            tensor = tensor.clone()
-        flags = tensor.is_conj() | tensor.is_neg() * _NEGATIVE
-        if plain and not trainable and not tensor.__dict__:
-            inline = encoder.inlines and encoder.travel is Travel.RETURNED and not flags
-            small = inline and _reduce_small(encoder, tensor)
-            return small or (_view, (*_describe(encoder, tensor), flags))
-        make, parts = _view, (*_describe(encoder, tensor), flags)
-    elif tensor.is_mkldnn:
+    if tensor.is_mkldnn:
         return NotImplemented
-    else:
-        make, parts = _sparse, (tensor.layout, sparse_parts(tensor), tuple(tensor.shape))
-        if tensor.is_sparse:
-            parts += (tensor.is_coalesced(),)
-    grad = tensor.grad if trainable else None
-    if grad is not None and not grad_travels(grad):
-        grad = None
-    hooks = torch_internals.gradient_hooks(tensor) if trainable else None
+    if plain and not trainable and not tensor.__dict__:
+        inline = encoder.inlines and encoder.travel is Travel.RETURNED
+        return (inline and _reduce_small(encoder, tensor)) or _reduce_data(encoder, tensor)
+    grad = _travelling_grad(encoder, tensor) if trainable else None
+    hooks = _travelling_hooks(encoder, tensor) if trainable else None
     state = (tensor.__dict__, hooks) if tensor.__dict__ or hooks else None
-    return _dressed, (kind, make, parts, trainable, grad), state, None, None, _fill
+    arguments = kind, *_reduce_data(encoder, tensor), trainable, grad
+    return _dressed, arguments, state, None, None, _fill
+
+
+def _reduce_data(encoder: Encoder, tensor: Tensor, private: bool = False) -> tuple[Any, Any]:
+    """A tensor with no class, attributes or autograd. A `private` one is only ever a copy."""
+    if tensor.layout is not _STRIDED:
+        parts = tuple(map(_Private, sparse_parts(tensor))) if private else sparse_parts(tensor)
+        coalesced = tensor.is_coalesced() if tensor.is_sparse else None
+        return _sparse, (tensor.layout, parts, tuple(tensor.shape), coalesced)
+    if torch_internals.is_zero_tensor(tensor):
+        tensor = tensor.clone()
+    flags = tensor.is_conj() | tensor.is_neg() * _NEGATIVE
+    if encoder.travel is Travel.RETURNED:
+        flags |= _RESIZABLE
+    return _view, (*_describe(encoder, tensor, private), flags)
+
+
+@dataclass
+class _Private:
+    """Arrives as a copy of the tensor even if that is shared, and no write to it comes back."""
+
+    tensor: Tensor
+
+
+def _travelling_grad(encoder: Encoder, tensor: Tensor) -> Tensor | _Private | None:
+    grad = tensor.grad
+    if grad is None or is_shared_grad(grad):
+        return grad
+    return _Private(grad) if encoder.travel in (Travel.ARGUMENT, Travel.STARTED) else None
+
+
+def _travelling_hooks(encoder: Encoder, tensor: Tensor) -> tuple[list[Any], ...] | None:
+    hooks = torch_internals.gradient_hooks(tensor)
+    if hooks and encoder.travel is Travel.SENT:
+        for hook in hooks[0]:
+            warnings.warn(f"backward hook {hook!r} on tensor will not be serialized", stacklevel=1)
+        return None
+    return hooks
 
 
 def _reduce_small(encoder: Encoder, tensor: Tensor) -> Any:
     """The usual result, which is all of a small private storage, has its bytes in the pickle."""
+    if tensor.layout is not _STRIDED or tensor.is_conj() or tensor.is_neg():
+        return None
     storage, nbytes = tensor.untyped_storage(), tensor.nbytes
     if not (
         0 < nbytes == storage.nbytes() < INLINE_BELOW
@@ -94,7 +131,9 @@ def _dressed(kind: type, make: Any, parts: Any, trainable: bool, grad: Tensor | 
     else:
         tensor = torch_internals.make_subclass(kind, tensor, trainable)
     if grad is not None:
-        tensor.grad = let_grad_travel(grad)
+        tensor.grad = grad
+        if grad.layout is _STRIDED and storages.is_from_another_process(grad.untyped_storage()):
+            mark_shared_grad(grad)
     return tensor
 
 
@@ -109,32 +148,41 @@ def _fill(tensor: Tensor, state: tuple[dict[str, Any], Any]) -> None:
             tensor.register_post_accumulate_grad_hook(hook)
 
 
-def let_grad_travel(grad: Tensor) -> Tensor:
+def mark_shared_grad(grad: Tensor) -> None:
     grad.untyped_storage().mpnb_is_grad = True  # type: ignore[attr-defined]
-    return grad
 
 
-def grad_travels(grad: Tensor) -> bool:
+def is_shared_grad(grad: Tensor) -> bool:
     return grad.layout is _STRIDED and "mpnb_is_grad" in grad.untyped_storage().__dict__
 
 
-def _describe(encoder: Encoder, tensor: Tensor) -> tuple[Any, ...]:
-    """The memory, dtype, offset, shape and strides of a strided tensor."""
+def _describe(encoder: Encoder, tensor: Tensor, private: bool) -> tuple[Any, ...]:
+    """The memory, device, dtype, offset, shape and strides of a strided tensor."""
     storage = tensor.untyped_storage()
     offset, shape, strides = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    memory: object = storage
-    encoder.storages.setdefault(storage, None)
-    if encoder.storages[storage] is not None:
-        pass  # `_reduce_storage` will find it in the tensor that holds its bytes.
-    elif tensor.is_cpu:
-        memory = _shared_memory(encoder, storage, tensor) or encoder.place(
-            _region(tensor, storage, offset, shape, strides)
-        )
-    elif not (tensor.is_meta or cuda_ipc.applies(encoder, storage)):
+    on_cpu = tensor.is_cpu
+    memory: object = None
+    if encoder.storages.setdefault(storage, None) is not None or tensor.is_meta:
+        memory = storage  # `_reduce_storage` will find it in the tensor that holds its bytes.
+    elif private:
+        pass
+    elif on_cpu:
+        memory = _shared_memory(encoder, storage, tensor)
+    elif cuda_ipc.applies(encoder, storage):
+        memory = storage
+    if memory is None:
         region = _region(tensor, storage, offset, shape, strides)
-        region.fetch = functools.partial(_fetched, storage)
-        memory = [encoder.place(region), tensor.device]
-    return memory, _DTYPE_NAMES[tensor.dtype], offset, shape, strides
+        memory = _place(encoder, region, on_cpu, None if private else tensor)
+    device = None if on_cpu else tensor.device
+    return memory, device, _DTYPE_NAMES[tensor.dtype], offset, shape, strides
+
+
+def _place(encoder: Encoder, region: Region, on_cpu: bool, argument: Any) -> object:
+    if not on_cpu:
+        region.fetch = functools.partial(_fetched, region.owner)
+    if argument is not None and encoder.travel is Travel.ARGUMENT:
+        region.argument, region.itemsize = argument, argument.element_size()
+    return encoder.place(region)
 
 
 def _shared_memory(encoder: Encoder, storage: UntypedStorage, tensor: Tensor | None) -> object:
@@ -167,18 +215,19 @@ def _region(
         raise ValueError("the tensor's storage has been freed or shrunk")
     region = Region(storage, storage.data_ptr(), start, stop, id(storage))
     if stop - start > max(_GATHER_FROM, 16 * nbytes):
+        region.layout = Layout(first, shape, tuple(step * itemsize for step in strides), itemsize)
         region.gather = functools.partial(_gathered, tensor)
     return region
 
 
 def _gathered(tensor: Tensor) -> Region:
     copy = _same_bytes(tensor).contiguous().cpu()
-    return Region(copy, copy.data_ptr(), 0, copy.nbytes, origin=tensor.data_ptr())
+    return Region(copy, copy.data_ptr(), 0, copy.nbytes)
 
 
 def _fetched(storage: UntypedStorage, start: int, stop: int) -> Region:
     copy = _on(storage, torch.uint8)[start:stop].cpu()
-    return Region(copy, copy.data_ptr(), 0, copy.nbytes, origin=storage.data_ptr() + start)
+    return Region(copy, copy.data_ptr(), 0, copy.nbytes)
 
 
 def _same_bytes(tensor: Tensor) -> Tensor:
@@ -194,36 +243,37 @@ def _on(storage: UntypedStorage, dtype: torch.dtype) -> Tensor:
 
 @rebuilder
 def _view(
-    memory: Any, dtype_name: str, offset: int, shape: Any, strides: Any, flags: int
+    memory: Any, device: Any, dtype_name: str, offset: int, shape: Any, strides: Any, flags: int
 ) -> Tensor:
     dtype = _DTYPES[dtype_name]
-    if type(memory) is list:
-        memory, device = memory
-        storage = _on_device(memory, device)
-    else:
-        storage = _storage(memory)
-        device = storage.device if memory is storage else _CPU
+    storage = _storage(memory, device, bool(flags & _RESIZABLE))
     if type(memory) is Arrival:
-        if memory.base is None:
+        if memory.entry.base is None:
             offset, strides = 0, torch.empty(shape, device="meta").stride()
         else:
-            offset -= memory.base // dtype.itemsize
-    tensor = torch.empty(0, dtype=dtype, device=device).set_(storage, offset, shape, strides)
+            offset -= memory.entry.base // dtype.itemsize
+    tensor = torch.empty(0, dtype=dtype, device=device or _CPU)
+    tensor.set_(storage, offset, shape, strides)
     if flags & _CONJUGATE:
         tensor = tensor.conj()
     return torch_internals.negative_view(tensor) if flags & _NEGATIVE else tensor  # type: ignore[no-any-return]
 
 
 @rebuilder
-def _storage(memory: Any) -> UntypedStorage:
+def _storage(memory: Any, device: torch.device | None, resizable: bool) -> UntypedStorage:
+    """Mapped memory can't grow, and torch leaves a tensor unsafe to read once it has said so."""
     if type(memory) is tuple:
         return storages.attach(memory)
     if type(memory) is not Arrival:
         return memory  # type: ignore[no-any-return]
     if memory.storage is None:
-        source = memory.open()
+        if memory.is_worth_mapping and (device or not resizable):
+            storage = storages.over(memory.view())
+        else:
+            storage = UntypedStorage(memory.nbytes, device=_CPU)
+            memory.copy_to(storage.data_ptr())
         memory.storage = (
-            storages.copy_of(source) if isinstance(source, bytes) else storages.over(source)
+            _on(storage, torch.uint8).to(device).untyped_storage() if device else storage
         )
     return memory.storage  # type: ignore[no-any-return]
 
@@ -238,7 +288,7 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, ...]:
 
 
 @rebuilder
-def _sparse(layout: Any, parts: Any, shape: Any, coalesced: bool | None = None) -> Tensor:
+def _sparse(layout: Any, parts: Any, shape: Any, coalesced: bool | None) -> Tensor:
     common = {"size": shape, "device": parts[-1].device, "check_invariants": False}
     if layout is torch.sparse_coo:
         return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **common)
@@ -256,27 +306,22 @@ def _reduce_storage(encoder: Encoder, storage: UntypedStorage) -> Any:
     device, nbytes = storage.device, storage.nbytes()
     if device.type == "meta" or (not nbytes and device.type != "cpu"):
         return functools.partial(UntypedStorage, device=device), (nbytes,)
-    if device.type == "cpu":
+    on_cpu = device.type == "cpu"
+    if on_cpu:
         memory = _shared_memory(encoder, storage, None)
-        if memory is not storage:
-            whole = Region(storage, storage.data_ptr(), 0, nbytes, id(storage))
-            return _storage, (memory or encoder.place(whole),)
-        if storage.filename:  # From `torch.from_file`. Lending it would part it from the file.
-            return UntypedStorage.from_file, (os.path.abspath(storage.filename), True, nbytes)
-    elif not cuda_ipc.applies(encoder, storage):
-        whole = Region(
-            storage, 0, 0, nbytes, id(storage), fetch=functools.partial(_fetched, storage)
-        )
-        return _on_device, (encoder.place(whole), device)
+    else:
+        memory = storage if cuda_ipc.applies(encoder, storage) else None
+    if memory is None:
+        whole = Region(storage, storage.data_ptr(), 0, nbytes, id(storage))
+        memory = _place(encoder, whole, on_cpu, storage)
+    if memory is not storage:
+        return _storage, (memory, None if on_cpu else device, encoder.travel is Travel.RETURNED)
+    if on_cpu and storage.filename:  # From `torch.from_file`. Lending would part it from the file.
+        return UntypedStorage.from_file, (os.path.abspath(storage.filename), True, nbytes)
     return cuda_ipc.reduce(encoder, storage)
 
 
-def _on_device(memory: Arrival, device: torch.device) -> UntypedStorage:
-    if memory.moved is None:
-        memory.moved = _on(_storage(memory), torch.uint8).to(device).untyped_storage()
-    return memory.moved  # type: ignore[no-any-return]
-
-
 register(Tensor, _reduce_tensor)
+register(_Private, lambda encoder, each: _reduce_data(encoder, each.tensor, private=True))
 register(UntypedStorage, _reduce_storage)
 register(torch.TypedStorage, _reduce_typed_storage)

@@ -8,6 +8,7 @@ from typing import Any
 
 from mpnb import _checks
 from mpnb._compat import multiprocessing_internals
+from mpnb._os import segments
 from mpnb._pickling import primitives
 from mpnb._pickling.encoder import Encoder
 from mpnb.processes import semaphores
@@ -100,7 +101,7 @@ class Event:
 def RawValue(typecode_or_type: Any, *args: Any) -> Any:
     """A ctypes object in shared memory, with no lock."""
     kind = _ctype(typecode_or_type)
-    value = primitives.ctype_in(semaphores.zeros(ctypes.sizeof(kind)), kind)
+    value = primitives.ctype_in(segments.zeros(ctypes.sizeof(kind)), kind)
     value.__init__(*args)
     return value
 

@@ -44,7 +44,7 @@ def create(kind: int, value: int, limit: int = MAX_VALUE) -> Semaphore:
     if not 0 <= value <= MAX_VALUE:
         raise ValueError(f"a semaphore's value must be from 0 to {MAX_VALUE:,}, not {value!r}")
     if system.LINUX:
-        block = zeros(_SEMAPHORE_BYTES)
+        block = segments.zeros(_SEMAPHORE_BYTES)
         libc.sem_init(ctypes.c_void_p(block.address()), 1, value)
         return _attach(block.name, kind, limit, block.handle.key)
     name = f"/mpnb-{os.urandom(8).hex()}"
@@ -71,10 +71,6 @@ def _unlink(name: str, owner: int) -> None:
         multiprocessing_internals.unlink_semaphore(name)
 
 
-def zeros(nbytes: int) -> Block:
-    return segments.store_bytes(bytes(max(1, nbytes)))
-
-
 class Numbers(Shared):
     """A few C ints in shared memory."""
 
@@ -84,7 +80,7 @@ class Numbers(Shared):
 
     @classmethod
     def create(cls, count: int) -> "Numbers":
-        return cls(zeros(4 * count))
+        return cls(segments.zeros(4 * count))
 
     def create_memoryview(self) -> memoryview:
         """What the standard library's barrier asks of its memory."""

@@ -49,9 +49,9 @@ class MpnbMagics(Magics):
     @magic_arguments()
     @argument(
         "command",
-        choices=["pool", "status", "memory", "timeline", "restart", "stop"],
+        choices=["pool", "status", "memory", "timeline", "restart", "stop", "install", "uninstall"],
         metavar="COMMAND",
-        help="pool, status, memory, timeline, restart or stop.",
+        help="pool, status, memory, timeline, restart, stop, install or uninstall.",
     )
     @argument("n", type=_count, nargs="?", metavar="N", help="For `pool`: how many workers.")
     @line_magic
@@ -64,6 +64,7 @@ class MpnbMagics(Magics):
         %mpnb timeline   Plot what each worker did, and when.
         %mpnb restart    Replace its workers with fresh ones.
         %mpnb stop       Stop it. The next use starts it again.
+        %mpnb install    Run multiprocessing, DataLoader and joblib on mpnb, until `uninstall`.
         """
         from mpnb.default import running_default_pool, stop_default_pool
         from mpnb.widgets import static, text
@@ -81,6 +82,10 @@ class MpnbMagics(Magics):
                 static.memory_bundle(mpnb.shared_memory(), pool.status() if pool else None),
                 raw=True,
             )
+        elif options.command == "install":
+            mpnb.install()
+        elif options.command == "uninstall":
+            mpnb.uninstall()
         elif options.command == "stop":
             stop_default_pool()
             print("The default pool is stopped.")

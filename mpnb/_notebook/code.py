@@ -1,20 +1,29 @@
 """A pool's memory of the functions that it has captured, and of what its workers hold."""
 
+import collections
+import copy
 import functools
 import itertools
+import pickle
+import threading
 import time
 import types
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from mpnb._notebook import capture, environment
-from mpnb._notebook.capture import GLOBAL, Capture
+from mpnb._notebook import capture, environment, notices, remembered
+from mpnb._notebook.capture import Capture
 from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.manifest import GLOBAL
+from mpnb._notebook.workspace import CallPayload
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import MAIN
 
 _KEEP_SECONDS = 0.4
 _MAX_KEPT = 32
+_MAX_TOLD = 256
+_SLOW_CHECKS, _SLOW_SECONDS = 8, 1.0  # A loop's checks deserve a word once they pass both.
+_SLOW_CHECK = 0.002  # Seconds.
 _extra_ids = itertools.count(1)
 
 
@@ -24,105 +33,209 @@ def name_of(function: Any) -> str:
     return name if isinstance(name, str) else type(function).__name__
 
 
+class Extra:
+    """What only the items need, such as the class of an argument."""
+
+    def __init__(self, captured: Capture) -> None:
+        self.id = next(_extra_ids)
+        self.captured = captured
+        self.payload, self.handles = captured.payload, captured.handles
+        self.is_checked = True  # Since the latest call.
+
+
 class Code:
     """A function and the notebook around it, at the moment of a call."""
 
-    def __init__(self, function: Any, captured: Capture, around: environment.Environment) -> None:
+    def __init__(
+        self, function: Any, captured: Capture, around: environment.Environment, payload: bytes
+    ) -> None:
         self.function = function
         self.captured = captured
         self.environment = around
-        # A callable object or a partial holds data, which one item must not leave for the next.
-        self.fresh_root = captured.root.mutable and not _is_constant_partial(function)
-        self._heavy = [(key, unit) for key, unit in captured.units.items() if unit.is_heavy]
-        # The closures and partials that a loop makes of one function take about the same time.
-        inner = function.func if type(function) is functools.partial else function
-        self.family = id(inner.__code__ if type(inner) is types.FunctionType else inner)
-        self.used = time.monotonic()
+        self.payload, self.handles = payload, captured.handles
+        # The closures and partials that a loop makes of one function have this in common.
+        inner = function.func if isinstance(function, functools.partial) else function
+        inner = inner.__func__ if type(inner) is types.MethodType else inner
+        self.definition = inner.__code__ if type(inner) is types.FunctionType else inner
+        self.family = id(self.definition)
+        self.fresh_root = pickle.loads(payload).holds_data is not None  # For the old pool.
+        self.notices: list[str] = []
+        self.notebook: dict[str, Any] | None = None  # Its names at the call, for lazy items.
+        self.extras: dict[frozenset[int], Extra] = {}
+        self.used = self._made = time.monotonic()
+        self._checks, self._check_seconds = 0, 0.0
 
     def is_worth_keeping(self) -> bool:
         """Whether it holds no large data but globals that the notebook still has."""
         notebook = definitions.main_namespace()
         return all(
-            key[:2] == (GLOBAL, MAIN) and notebook.get(str(key[2])) is unit.value
-            for key, unit in self._heavy
+            key[:2] == (GLOBAL, MAIN) and notebook.get(str(key.name)) is unit.value
+            for key, unit in self.captured.units.items()
+            if unit.is_heavy
         )
 
     def is_current(self, function: Any) -> bool:
-        return self.captured.is_current() and (
-            not self.captured.root.mutable or self.captured.root.matches(function)
-        )
+        start, root = time.monotonic(), self.captured.root
+        if not (self.captured.is_current() and (not root.mutable or root.matches(function))):
+            return False
+        now = time.monotonic()
+        self._checks += 1
+        self._check_seconds += now - start
+        dominates = self._check_seconds > max(_SLOW_SECONDS, (now - self._made) / 2)
+        if dominates and self._checks >= _SLOW_CHECKS:
+            self._check_seconds = float("-inf")
+            seconds, key = max((_check_time(u), k.title) for k, u in self.captured.units.items())
+            if seconds > _SLOW_CHECK:
+                self.notices.append(notices.slow_check(key, seconds))
+        return True
 
 
-class Extra:
-    """What only the items need: the class of an argument, or an argument that they all have."""
+def _check_time(unit: capture.Unit) -> float:
+    start = time.monotonic()
+    unit.matches(unit.value)
+    return time.monotonic() - start
 
-    def __init__(self, captured: Capture) -> None:
-        self.id = next(_extra_ids)
-        self.captured = captured
+
+class _Assigner(NamedTuple):
+    """A task's function that assigns globals."""
+
+    code: types.CodeType
+    owner: object  # What the notebook had under the first part of its name.
+    uses: frozenset[str]  # The globals of the call that it was part of.
 
 
 class CodeCache:
     def __init__(self, vet: Callable[[Capture], None]) -> None:
         self._vet = vet  # Raises if the children could not be given a capture.
         self._recent: dict[object, Code] = {}
-        self._lasting: frozenset[str] = frozenset()  # Globals that workers' lasting state may use.
+        self._used_by_setup: frozenset[str] = frozenset()
+        self._assigners: dict[str, _Assigner] = {}  # By qualified name.
+        self._generations: collections.Counter[str] = collections.Counter()
         self._assigned: set[str] = set()  # Globals that workers set up for themselves.
         self._heavy: dict[str, object] = {}  # Versions of the large globals sent to workers.
+        self._told: dict[tuple[int, str], object] = {}
+        self._lock = threading.RLock()
 
-    def code_for(self, function: Callable[..., Any]) -> Code:
-        around = environment.current()
-        is_method = type(function) is types.MethodType  # A new object at each attribute access.
-        key = (id(function.__self__), id(function.__func__)) if is_method else id(function)  # type: ignore[attr-defined]
-        code = self._recent.get(key)
-        if code and code.environment is around and code.is_current(function):
-            code.used = 0.0
-            return code
+    def code_for(
+        self, function: Callable[..., Any], *, setup: bool = False, lazy_items: bool = False
+    ) -> Code:
+        """With `setup`, what the function makes or changes in a worker lasts."""
         __tracebackhide__ = True
         if not callable(function):
             raise TypeError(f"the function must be callable, but it is a {type(function).__name__}")
-        # Earlier data goes, so that its memory can serve this call.
-        self._recent = {
-            key: old for key, old in self._recent.copy().items() if old.is_worth_keeping()
-        }
-        del code
-        self._assigned.update(_assigned_by(function))
-        captured = self._capture(function, f"the function is `{name_of(function)}`", self._lasting)
-        if captured.assigned:
-            self.note_lasting(captured)
-        if len(self._recent) >= _MAX_KEPT:
-            self._recent.clear()
-        code = self._recent[key] = Code(function, captured, around)
+        with self._lock:
+            code = self._code_for(function, setup)
+        if lazy_items:
+            code = copy.copy(code)
+            code.notebook, code.extras = definitions.main_namespace().copy(), {}
         return code
 
-    def initializer_for(self, function: Any, arguments: tuple[Any, ...]) -> Code:
+    def _code_for(self, function: Any, setup: bool) -> Code:
         __tracebackhide__ = True
         around = environment.current()
-        subject = "the initializer and its arguments form a tuple"
-        self._assigned.update(_assigned_by(function))
-        captured = self._capture((function, arguments), subject, ())
-        self.note_lasting(captured)
-        return Code(function, captured, around)
-
-    def extra_for(self, code: Code, needed: dict[int, Any]) -> Extra:
-        captured = capture.capture_definitions(
-            needed,
-            skip=code.captured.definitions,
-            skip_units=code.captured.units,
-            optional=self._assigned.__contains__,
-            remember=True,
+        for name, assigner in list(self._assigners.items()):
+            if _owner_of(name) is not assigner.owner:
+                self._retire(name)
+        is_method = type(function) is types.MethodType  # A new object at each attribute access.
+        key = (id(function.__self__), id(function.__func__)) if is_method else id(function), setup
+        code = self._recent.get(key)
+        if code and code.environment is around and code.is_current(function):
+            code.used = 0.0
+            for extra in list(code.extras.values()):
+                extra.is_checked = False
+            return code
+        # Earlier data goes, so that its memory can serve this call.
+        self._recent = {k: old for k, old in self._recent.copy().items() if old.is_worth_keeping()}
+        del code
+        if isinstance(inner := getattr(function, "func", function), types.FunctionType):
+            self._assigned.update(definitions.names_in(inner.__code__).stored)
+        # What lasts in a worker may go on to read these, so they must stay fresh there.
+        lasting = self._used_by_setup.union(*(each.uses for each in self._assigners.values()))
+        subject = f"the function is `{name_of(function)}`"
+        captured = capture.capture(
+            function, subject, also=lasting, optional=self._assigned, remember=True, own_cuda=True
         )
-        self._admit(captured)
-        return Extra(captured)
+        self._admit(captured, setup)
+        holds_data = captured.root.mutable and not (setup or _is_constant_partial(function))
+        title = _title_of_data(function) if holds_data else None
+        payload = pickle.dumps(CallPayload(captured.payload, title, dict(self._generations)), 5)
+        if len(self._recent) >= _MAX_KEPT:
+            self._recent.clear()
+        code = self._recent[key] = Code(function, captured, around, payload)
+        return code
+
+    def extra_for(
+        self, code: Code, needed: dict[int, Any], *, recheck: bool = False
+    ) -> Extra | None:
+        tokens = frozenset(needed.keys() - code.captured.definitions.keys())
+        if not tokens:
+            return None
+        extra = code.extras.get(tokens)
+        if extra is None or ((recheck or not extra.is_checked) and not extra.captured.is_current()):
+            captured = capture.capture_definitions(
+                needed,
+                beside=code.captured,
+                notebook=code.notebook,
+                optional=self._assigned.__contains__,
+                remember=True,
+                own_cuda=True,
+            )
+            with self._lock:
+                self._admit(captured, setup=False)
+            if len(code.extras) >= _MAX_KEPT:
+                code.extras.clear()
+            extra = code.extras[tokens] = Extra(captured)
+        extra.is_checked = True
+        return extra
+
+    # Only the old pool uses these three.
+    def initializer_for(self, function: Any, arguments: tuple[Any, ...]) -> Code:
+        code = copy.copy(self.code_for(function or abs, setup=True))
+        subject = "the initializer and its arguments form a tuple"
+        code.captured = capture.capture(
+            (function, arguments), subject, optional=self._assigned, remember=True
+        )
+        self._admit(code.captured, setup=True)
+        return code
 
     def extra_holding(self, root: Any) -> Extra:
-        return Extra(self._capture(root, "the item is a value", ()))
+        return Extra(capture.capture(root, "the item is a value", remember=True))
 
     def note_lasting(self, captured: Capture) -> None:
-        """Objects made by this code stay in the workers, so its helpers must stay fresh there."""
-        self._assigned |= captured.assigned
-        if not captured.lasting <= self._lasting:
-            self._lasting |= captured.lasting
+        self._admit(captured, setup=True)
+
+    def _admit(self, captured: Capture, setup: bool) -> None:
+        self._vet(captured)
+        for key, unit in captured.units.items():
+            if key[:2] == (GLOBAL, MAIN) and unit.is_heavy:
+                self._heavy[str(key.name)] = unit.version
+        if setup and not captured.names <= self._used_by_setup:
+            self._used_by_setup |= captured.names
             self._recent.clear()
+        for function in captured.assigners:
+            name, code = function.__qualname__, function.__code__
+            self._assigned.update(definitions.names_in(code).stored)
+            if name in self._assigners and self._assigners[name].code is not code:
+                self._retire(name)
+            if name not in self._assigners and not setup:
+                self._assigners[name] = _Assigner(code, _owner_of(name), captured.names)
+                self._recent.clear()
+
+    def _retire(self, name: str) -> None:
+        """A function has been defined again, so what it assigned in the workers ends."""
+        self._generations.update(definitions.names_in(self._assigners.pop(name).code).stored)
+        self._recent.clear()
+
+    def is_news(self, code: Code, notice: str) -> bool:
+        """True once for each notice and definition of the function."""
+        if (code.family, notice) in self._told:
+            return False
+        if len(self._told) >= _MAX_TOLD:
+            self._told.clear()
+        # Holding the code keeps its id from being used again.
+        is_code = isinstance(code.definition, types.CodeType)
+        self._told[code.family, notice] = code.definition if is_code else None
+        return True
 
     def tidy(self) -> list[str]:
         """Let go of unused captures. Returns the large globals that workers should drop."""
@@ -131,9 +244,9 @@ class CodeCache:
             code.used = code.used or now
             if now - code.used > _KEEP_SECONDS:
                 self._recent.pop(key, None)
-        capture.release_stale()
+        remembered.release_stale()
         heavy = self._heavy.copy()
-        gone = [name for name in heavy if capture.current_version(name) != heavy[name]]
+        gone = [name for name in heavy if remembered.current_version(name) != heavy[name]]
         for name in gone:
             del self._heavy[name]
         return gone
@@ -141,17 +254,9 @@ class CodeCache:
     def clear(self) -> None:
         self._recent.clear()
 
-    def _capture(self, root: Any, subject: str, also: Iterable[str]) -> Capture:
-        __tracebackhide__ = True
-        captured = capture.capture(root, subject, also=also, optional=self._assigned, remember=True)
-        self._admit(captured)
-        return captured
 
-    def _admit(self, captured: Capture) -> None:
-        self._vet(captured)
-        for (kind, space, name), unit in captured.units.items():
-            if (kind, space) == (GLOBAL, MAIN) and unit.is_heavy:
-                self._heavy[str(name)] = unit.version
+def _owner_of(qualified_name: str) -> object:
+    return definitions.main_namespace().get(qualified_name.partition(".")[0])
 
 
 def _is_constant_partial(function: Any) -> bool:
@@ -160,6 +265,15 @@ def _is_constant_partial(function: Any) -> bool:
     )
 
 
-def _assigned_by(function: Any) -> tuple[str, ...]:
-    is_function = isinstance(function, types.FunctionType)
-    return definitions.names_in(function.__code__).stored if is_function else ()
+def _title_of_data(function: Any) -> str:
+    """What the user calls the data in a partial, a bound method or a callable object."""
+    if isinstance(function, functools.partial):
+        values = [*function.args, *function.keywords.values()]
+        otherwise = f"the partial of `{name_of(function)}`"
+    else:
+        values = [getattr(function, "__self__", function)]
+        otherwise = f"the `{type(values[0]).__name__}` that is called"
+    ids = {id(value) for value in values if not is_immutable(value)}
+    notebook = definitions.main_namespace().copy()
+    names = [f"`{name}`" for name, value in notebook.items() if id(value) in ids and name[0] != "_"]
+    return f"{otherwise} ({', '.join(names)})" if names else otherwise

@@ -7,10 +7,9 @@ import sys
 import types
 from typing import Any
 
-from mpnb._notebook import imports, modules
+from mpnb._notebook import imports, modules, units
 from mpnb._notebook.modules import Overlay, Path
 from mpnb._pickling import definitions, diagnose
-from mpnb._pickling.encoder import unpack
 
 _overlays: dict[str, Overlay] = {}
 _generations: dict[str, int] = {}  # Of the modules that are loaded here.
@@ -100,7 +99,7 @@ def _lay_over(module: types.ModuleType, early: bool) -> None:
         if path[:-1] not in owners or packed == assigned.get(path):
             continue
         try:
-            value = unpack(packed, 0)
+            value = units.load(packed)
         except Exception as error:
             if early:
                 continue

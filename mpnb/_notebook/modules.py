@@ -20,10 +20,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from mpnb._notebook import capture, units
-from mpnb._notebook.tables import flat_containers
 from mpnb._notebook.units import Check, Home, Unit
 from mpnb._pickling import definitions
-from mpnb._pickling.encoder import ATOMS, Packed
+from mpnb._pickling.encoder import ATOMS
 
 Path = tuple[str, ...]  # Attribute names, from the module down.
 
@@ -35,7 +34,7 @@ class Overlay(NamedTuple):
     generation: int  # It changes when the notebook reloads the module, or `%autoreload` patches it.
     program: bytes | None  # The module's code, since its file may be edited at any time.
     codes: dict[Path, bytes]  # Functions that are not as `program` has them.
-    values: dict[Path, Packed]
+    values: dict[Path, units.Wire]
     deleted: frozenset[Path]
 
 
@@ -216,9 +215,7 @@ class Watched:
         with contextlib.suppress(Exception):
             if _is_plain(value):
                 unit = self.units[path] = Unit(value, {})
-                is_large = unit.mutable and len(unit.packed[0]) >= units.OUTLINE_FROM
-                is_table = is_large and any(each is value for each in flat_containers(value))
-                if unit.mutable and not is_table and _is_builtin_data(value):
+                if unit.mutable and not unit.bulks and _is_builtin_data(value):
                     self._data.append(value)
                 elif unit.mutable:
                     self.checks.append(functools.partial(unit.matches, value))
@@ -242,7 +239,7 @@ class Watched:
         program, compiled = self._program
         pairs = zip(self.functions, self.codes, strict=True)
         codes = {path: marshal.dumps(code) for path, code in pairs if code not in compiled}
-        values = {path: unit.packed for path, unit in self.units.items()}
+        values = {path: unit.wire for path, unit in self.units.items()}
         file = os.path.abspath(self.file)
         return Overlay(file, self.generation, program, codes, values, self._deleted)
 

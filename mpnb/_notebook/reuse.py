@@ -1,133 +1,62 @@
-"""Lets the items of a map use one copy of a large object, for as long as they leave it alone.
+"""Lets the items of a call use one copy of a large object, for as long as they leave it alone.
 
 Each item is meant to get a fresh copy of what it is given. For a vocabulary or a model that every
 item holds, unpickling those copies would cost far more than the work.
-
-Checking a copy may cost about as much as making one, so not every use is checked. But a change
-never reaches beyond its *span*: the items that `multiprocessing` would put in one chunk, where they
-would share one unchecked copy.
 """
 
-import contextlib
-import functools
-import pickle
-import time
-import zlib
 from collections.abc import Callable
 from typing import Any
 
-from mpnb._notebook.restore import Restored
-from mpnb._notebook.tables import Outline
-from mpnb._os.handles import view_of
-from mpnb._pickling.encoder import Encoder, Travel
-from mpnb._pickling.glossary import LEARN_AFTER, Glossary, learn
+from mpnb._notebook import generators, notices
+from mpnb._notebook.changes import Baseline
+from mpnb._pickling.definitions import EMPTY
 
 LARGE_PICKLE = 2048  # Bytes.
-_CHECK_SHARE = 0.1  # Of the worker's time.
-_MAX_BUFFER_RATIO = 1000  # Beyond this, checking its arrays costs more than unpickling the rest.
-
-
-class _Fingerprinter(Encoder):
-    def __init__(self) -> None:
-        super().__init__(Travel.RETURNED)
-        self.by_value = self.inlines = False
-        self.gradients = 0  # A pickle leaves them out.
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj).__module__.startswith("torch") and getattr(obj, "is_leaf", False):
-            self.gradients += obj.grad is not None
-        return super().reducer_override(obj)
-
-    def fingerprint(self, obj: object, tables: Glossary | None) -> tuple[int, int]:
-        """Raises if the object is better unpickled again than checked."""
-        if tables:
-            self.memo = tables.memo
-        self.dump(obj)
-        data = b"".join(self._chunks)
-        buffers = sum(region.stop - region.start for region in self._regions)
-        on_a_gpu = any(region.fetch for region in self._regions)
-        is_small = len(data) < LARGE_PICKLE and not tables
-        if is_small or buffers > _MAX_BUFFER_RATIO * max(len(data), LARGE_PICKLE) or on_a_gpu:
-            raise ValueError("it is not worth checking")
-        checksum = zlib.crc32(data)
-        for each in self._regions:
-            bytes_ = view_of(each.address + each.start, each.stop - each.start, None)
-            checksum = zlib.crc32(bytes_, checksum)
-        return checksum, self.gradients
-
-
-def _check_for(obj: object) -> Callable[[], bool] | None:
-    """A check that the object is as it is now, if one is worth making."""
-
-    def fingerprint(obj: object, tables: Glossary | None = None) -> object:
-        return _Fingerprinter().fingerprint(obj, tables)
-
-    try:
-        whole = fingerprint(obj)
-    except Exception:
-        return None
-    outline = Outline.of(obj, fingerprint)
-
-    def check() -> bool:
-        try:
-            return outline.matches(obj) if outline else fingerprint(obj) == whole
-        except Exception:
-            return False
-
-    return check
 
 
 class Reused:
-    """The copy is checked after its first use, now and again, and between any two spans of items.
+    """If the object is small, or once it is found changed, every item gets a fresh copy."""
 
-    Once it is found changed, every item gets a fresh one.
-    """
+    def __init__(self, load: Callable[[], Any], name: str = "") -> None:
+        if old := hasattr(load, "reload") and load:  # For the old pool, as are `*_` and the rest.
+            load = lambda: old.reload(next(k for k in old.groups if k[0] == "root")) and old.root  # noqa: E731
+        self._load = load
+        self._name = name
+        self._copy: Any = EMPTY
+        self._baseline: Baseline | None = None  # Of the copy, while that serves many items.
+        self._generator_states: list[bytes] = []
+        self._checked = False
+        self.is_fresh_each_time = False
 
-    def __init__(self, restored: Restored) -> None:
-        self._load: Callable[[], Any] = restored.fresh_root
-        self._pickle = restored.root_pickle
-        self._copy: Any = None
-        self._check: Callable[[], bool] | None = None
-        self._uses = 0
-        self._load_seconds = self._check_at = 0.0
-        self._checked_span = -1
-
-    def take(self, index: int, span: int) -> Any:
-        self._uses += 1
-        if self._uses == 2:  # Not sooner, since many jobs give a worker only one item.
-            start = time.monotonic()
+    def take(self, *_: int) -> Any:
+        if _:
+            return self._load()
+        if self.is_fresh_each_time:
+            self._copy = self._load()
+        elif self._copy is EMPTY:
             copy = self._load()
-            self._load_seconds = time.monotonic() - start
-            self._check = _check_for(copy)
-            self._copy = copy if self._check else None
-            return copy
-        if self._check and self._still_serves(self._check, index // span, span):
-            return self._copy
-        self._copy = self._check = None
-        if self._uses == LEARN_AFTER and self._pickle and len(self._pickle) < LARGE_PICKLE:
-            self._load = _quicker_loads(self._pickle) or self._load
-        return self._load()
+            baseline = Baseline(copy)
+            self._generator_states = generators.states(baseline.generators)
+            is_reusable = baseline.is_known and baseline.nbytes >= LARGE_PICKLE
+            self._copy, self._baseline = copy, baseline if is_reusable else None
+            self.is_fresh_each_time = not is_reusable
+        return self._copy
 
-    def _still_serves(self, check: Callable[[], bool], number: int, span: int) -> bool:
-        now = time.monotonic()
-        if now < self._check_at and number == self._checked_span:
-            return True
-        is_unchanged, seconds = check(), time.monotonic() - now
-        self._check_at, self._checked_span = now + seconds / _CHECK_SHARE, number
-        # Only the first check is judged, since any one of many may be held up.
-        return is_unchanged and (self._uses > 3 or seconds < 2 * span * self._load_seconds)
+    def discard(self) -> None:
+        self._copy, self._baseline = EMPTY, None
 
-
-def _quicker_loads(original: bytes) -> Callable[[], Any] | None:
-    """Makes the same copies, without finding their function and classes each time."""
-    with contextlib.suppress(Exception):
-        sample, encoder = pickle.loads(original), Encoder(Travel.STARTED)
-        # A second round trip changes some things, such as the order of a set.
-        if encoder.pack(sample) == (original, None):
-            glossary = learn(encoder, sample)
-            data, _ = encoder.pack(sample, glossary)
-            return functools.partial(pickle.loads, data, buffers=glossary.words)
-    return None
+    def check(self) -> str | None:
+        """Look at what the items have done to the copy. Returns a notice, if one is due."""
+        is_late, self._checked = self._checked, True
+        notice, baseline = None, self._baseline
+        if self._generator_states and self._copy is not EMPTY:
+            now = generators.states((baseline or Baseline(self._copy)).generators)
+            if now != self._generator_states:
+                notice, self._generator_states = notices.same_draws(self._name), []
+        if baseline and (notice or not baseline.matches()):
+            self._baseline, self.is_fresh_each_time = None, True
+            notice = notice or (notices.changed_late(self._name) if is_late else None)
+        return notice
 
 
 def parts_of(item: Any) -> list[Any] | None:

@@ -59,7 +59,8 @@ class CodeNames:
     read: tuple[str, ...]
     stored: tuple[str, ...]
     every: frozenset[str]
-    read_within: frozenset[str]  # By the nested code alone.
+    texts: frozenset[str]  # Its constant strings.
+    computes_query: bool  # It calls a `query` method on something other than a constant.
 
 
 class _Building(threading.local):
@@ -135,9 +136,25 @@ def names_in(code: types.CodeType) -> CodeNames:
             tuple(dict.fromkeys([*read, *(name for each in inner for name in each.read)])),
             tuple(dict.fromkeys([*stored, *(name for each in inner for name in each.stored)])),
             frozenset(code.co_names).union(*(each.every for each in inner)),
-            frozenset().union(*(each.read for each in inner)),
+            frozenset(c for c in code.co_consts if type(c) is str).union(*(e.texts for e in inner)),
+            _computes_query(ops) or any(each.computes_query for each in inner),
         )
     return names
+
+
+def _computes_query(ops: list[tuple[str, Any]]) -> bool:
+    return any(
+        method in (("LOAD_ATTR", "query"), ("LOAD_METHOD", "query"))
+        and not (argument == "LOAD_CONST" and "CALL" in following)
+        for method, (argument, _), (following, _) in zip(ops, ops[1:], ops[2:], strict=False)
+    )
+
+
+def global_value(names: dict[str, Any], name: str) -> Any:
+    value = names.get(name, EMPTY)
+    if type(value) is getattr(types, "LazyImportType", None):  # Reading the name does the import.
+        return eval(name, names)
+    return value
 
 
 def main_namespace() -> dict[str, Any]:

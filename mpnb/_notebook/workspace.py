@@ -1,0 +1,273 @@
+"""A call in a worker: it starts from the notebook, whatever earlier calls have done.
+
+What was loaded is kept, with a baseline, and serves the next call if it still matches that. Only
+two things last: what set-up code makes or changes, and a name that a task assigns with `global`.
+"""
+
+import gc
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from mpnb._notebook import attributes, bulk, generators, notices, restore
+from mpnb._notebook.changes import Baseline
+from mpnb._notebook.immutables import is_immutable, is_immutable_kind
+from mpnb._notebook.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Key
+from mpnb._notebook.restore import Held, Restored, held
+from mpnb._notebook.reuse import Reused
+from mpnb._pickling import definitions
+from mpnb._pickling.definitions import EMPTY, MAIN
+
+_MAX_SEARCHED = 100_000  # Objects.
+
+
+class CallPayload(NamedTuple):
+    capture: bytes
+    holds_data: str | None  # The function's title, if it is a partial or an object with state.
+    generations: dict[str, int]  # How often the functions that assign a name were defined again.
+
+
+_latest_keys: set[Key] = set()  # Of the call before this one.
+
+
+def forget_globals(names: Iterable[str]) -> None:
+    """Free what an idle worker holds: these globals, and the data of closures and classes."""
+    for name in names:
+        restore.forget(Key(GLOBAL, MAIN, name))
+    _put_away(needed=set(), kept=set())
+
+
+def _put_away(needed: set[Key], kept: set[Key]) -> None:
+    """Take earlier calls' globals out of sight, and let go of their other data."""
+    needed = needed.union(*(each.groups for each in restore.standing))
+    notebook = definitions.main_namespace()
+    for key, entry in list(held.items()):
+        if key in needed or entry.lasts or key.name == FIXED:
+            continue
+        if key.owner != MAIN:
+            if key not in kept:
+                del held[key]
+        elif notebook.get(str(key.name)) is entry.value and not str(key.name).startswith("__"):
+            notebook.pop(str(key.name), None)
+
+
+class LoadedCall:
+    def __init__(self, payload: bytes, *, setup: bool) -> None:
+        global _latest_keys
+        call: CallPayload = pickle.loads(payload)
+        self._setup = setup
+        self._generations = call.generations
+        self._sources: dict[Key, Restored] = {}  # Each unit of this call, and what brought it.
+        self._assigned: set[Key] = set()
+        self._bindings: dict[int, tuple[Any, dict[str | int, Any]]] = {}
+        self._trained: list[Key] = []  # These are put back before every item,
+        self._tied_names: set[Key] = set()  # and so are the names that tasks bound to their parts.
+        self._seeded: list[Key] = []  # The units that hold generators.
+        self._checked = False
+        for key, entry in list(held.items()):
+            if entry.rebound not in (None, self._generations.get(str(key.name), 0)):
+                restore.forget(key)
+        for each in list(restore.standing):
+            each.apply()
+            self._watch(each)
+        self._code = code = Restored(call.capture, for_call=True)
+        self._watch(code)
+        _put_away(set(self._sources), _latest_keys)
+        _latest_keys = set(self._sources)
+        self.function: Callable[..., Any] = code.root
+        self._root_is_new = True
+        self._root = Reused(self._load_root, call.holds_data) if call.holds_data else None
+
+    def add(self, payload: bytes) -> None:
+        """Load what only the items need."""
+        self._settle_attributes()
+        self._watch(Restored(payload, for_call=True))
+
+    def _watch(self, restored: Restored) -> None:
+        self._assigned |= restored.manifest.assigned
+        for token, obj in restored.definitions.items():
+            self._bindings[token] = obj, attributes.bindings(obj)
+        for key in restored.groups.keys() & held.keys():
+            self._sources[key] = restored
+            entry = held[key]
+            if entry.baseline is None and not is_immutable(entry.value):
+                entry.baseline = Baseline(entry.value)
+                tensors = entry.baseline.private_tensors()
+                entry.tensors = Baseline(tensors) if tensors else None
+            if entry.baseline and entry.baseline.generators and not self._setup:
+                self._seeded = sorted({*self._seeded, key}, key=lambda each: each.title)
+                generators.reseed(entry.baseline.generators, None, key.title)
+
+    @property
+    def needs_each_item(self) -> bool:
+        return bool(self._root or self._trained or self._seeded)
+
+    def before_item(self, seed: int | None) -> Callable[..., Any]:
+        for key in self._tied_names:
+            self._unassign(key)
+        for key in self._trained:
+            if ROOT not in self._sources[key].groups[key].versions:
+                self._reload(key)
+            elif self._root:
+                self._root.discard()
+        function: Callable[..., Any] = self._root.take() if self._root else self.function
+        for key in self._seeded if seed is not None else ():
+            if baseline := held[key].baseline:
+                generators.reseed(baseline.generators, seed, key.title)
+        return function
+
+    def _load_root(self) -> Any:
+        if not self._root_is_new:
+            self._reload(ROOT)
+        self._root_is_new = False
+        return self._code.root
+
+    def _reload(self, key: Key) -> None:
+        for each in self._sources.get(key, self._code).reload(key):
+            if each in self._seeded:
+                baseline = held[each].baseline = Baseline(held[each].value)
+                generators.reseed(baseline.generators, None, each.title)
+
+    def check(self) -> list[str]:
+        """Look for changes that would make one item depend on another."""
+        if self._setup:
+            return []
+        is_late, self._checked = self._checked, True
+        said = [self._root.check()] if self._root else []
+        self._note_assignments()
+        trained = [
+            key
+            for key, entry in self._entries()
+            if entry.tensors and entry.tensors.is_known and not entry.tensors.matches()
+        ]
+        for key in sorted(trained, key=lambda key: not callable(held[key].value)):  # Models first.
+            self._tied_names |= _names_bound_to(held[key])
+            if not any(each in self._sources[key].groups[key].versions for each in self._trained):
+                said.append((notices.changed_late if is_late else notices.lost_training)(key.title))
+                self._trained.append(key)
+            held[key].tensors = None
+        return [notice for notice in said if notice]
+
+    def end(self) -> list[str]:
+        """Keep what is to last, and drop what the next call must load again."""
+        self._note_assignments()
+        self._settle_attributes()
+        for key in self._tied_names:
+            self._unassign(key)
+        changed = {key: entry for key, entry in self._entries() if _is_changed(entry)}
+        said = [] if self._setup else self._report(changed)
+        if self._setup:
+            self._make_own(changed)
+        changed.update((key, held[key]) for key in self._trained if key in held)
+        for entry in changed.values():
+            for key in () if self._setup else _names_bound_to(entry):
+                self._unassign(key)
+        # What was loaded with a changed unit may have been changed through it.
+        loads = {id(entry.bulks) for entry in changed.values()}
+        for key, entry in list(held.items()):
+            is_checked = self._setup and key in self._sources
+            if id(entry.bulks) in loads and not (entry.lasts or is_checked):
+                restore.forget(key)
+        self._sources, self._bindings, self._trained, self._assigned = {}, {}, [], set()
+        return said
+
+    def _entries(self) -> list[tuple[Key, Held]]:
+        """This call's units that must go on matching the notebook."""
+        return [(key, held[key]) for key in self._sources if key in held and not held[key].lasts]
+
+    def _report(self, changed: dict[Key, Held]) -> list[str]:
+        told = {each for key in self._trained for each in self._sources[key].groups[key].versions}
+        return [
+            notices.lost_change(key.title)
+            for key, entry in changed.items()
+            if key not in told and entry.baseline and entry.baseline.is_known
+            if _is_named(key) and notices.deserves_notice(entry.value)
+        ]
+
+    def _make_own(self, changed: dict[Key, Held]) -> None:
+        """What an own object refers to is own too: its optimizer must keep the model's weights."""
+        for entry in changed.values():
+            entry.own = True
+        reached = _reached([_bound_value(key) for key, entry in held.items() if entry.own])
+        for _, entry in self._entries():
+            entry.own = not reached.isdisjoint(_data_in(entry))
+
+    def _note_assignments(self) -> None:
+        watched = (key for key in self._sources if key.kind == GLOBAL and self._setup)
+        for key in {*self._assigned, *watched}:
+            entry = held.get(key) or Held()
+            if _bound_value(key) is not entry.value and not entry.own:
+                held[key] = entry
+                entry.own = self._setup
+                entry.rebound = None if self._setup else self._generations.get(str(key.name), 0)
+
+    def _unassign(self, key: Key) -> None:
+        entry, namespace = held.get(key) or Held(), definitions.namespace(key.owner)
+        entry.rebound = None
+        namespace[str(key.name)] = entry.value
+        if entry.value is EMPTY:
+            del namespace[str(key.name)]
+
+    def _settle_attributes(self) -> None:
+        """Undo what tasks have assigned to classes, functions and closure variables."""
+        for token, (obj, before) in self._bindings.items():
+            now, own = attributes.bindings(obj), restore.own_attributes.setdefault(token, set())
+            for name in (before.keys() | now.keys()) - own:
+                entry = held.get(Key(ATTRIBUTE, token, name))
+                wanted = entry.value if entry else before.get(name, EMPTY)
+                if now.get(name, EMPTY) is wanted or (entry and entry.own):
+                    continue
+                if self._setup and entry:
+                    entry.own = True
+                elif self._setup:
+                    own.add(name)
+                elif name in before:
+                    definitions.assign(obj, name, wanted)
+                else:
+                    definitions.remove(obj, str(name))
+
+
+def _is_changed(entry: Held) -> bool:
+    return not (entry.baseline.matches() if entry.baseline else is_immutable(entry.value))
+
+
+def _is_named(key: Key) -> bool:
+    """Whether the user's code names it, as opposed to a library's wrapper."""
+    owner = definitions.known(key.owner)
+    return not (isinstance(key.name, int) and isinstance(definitions.space_of(owner), str))
+
+
+def _bound_value(key: Key) -> Any:
+    if key.kind == GLOBAL:
+        return definitions.namespace(key.owner).get(str(key.name), EMPTY)
+    owner = definitions.known(key.owner)
+    return owner and attributes.bindings(owner).get(key.name)
+
+
+def _names_bound_to(entry: Held) -> set[Key]:
+    """The names that tasks have assigned to something that holds a part of this unit."""
+    rebound = [key for key, other in held.items() if other.rebound is not None]
+    data = _data_in(entry) if rebound else set()
+    return {key for key in rebound if not data.isdisjoint(_reached([_bound_value(key)]))}
+
+
+def _data_in(entry: Held) -> set[int]:
+    if entry.baseline is None:
+        return set()
+    return {id(entry.value)} | {
+        id(part)
+        for part in entry.baseline.parts
+        if type(part) in bulk.MUTABLE_CONTAINERS or hasattr(type(part), "shape")
+    }
+
+
+def _reached(level: list[Any]) -> set[int]:
+    """The ids of the objects that these refer to, nearest first."""
+    seen: set[int] = set()
+    while level and len(seen) < _MAX_SEARCHED:
+        level = level[:_MAX_SEARCHED]
+        kinds = {kind for kind in set(map(type, level)) if not is_immutable_kind(kind)}
+        new = {id(each): each for each in level if type(each) in kinds and id(each) not in seen}
+        seen.update(new)
+        level = gc.get_referents(*new.values())
+    return seen

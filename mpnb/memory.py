@@ -27,12 +27,21 @@ def shared_memory(*, thorough: bool = True) -> SharedMemory:
     """
     capture.release_stale()
     children = {link.pid: numbers for link, numbers in list(record.of_children.items())}  # type: ignore[attr-defined]
-    copies = [snapshot.block.nbytes for snapshot in list(snapshots.by_origin.values())]
-    copies += [mapping.size for mapping in list(handles.private_mappings.held.values())]
     spare = segments.spare_bytes() + sum(each[record.SPARE_BYTES] for each in children.values())
     has_torch = hasattr(sys.modules.get("torch"), "compile")
-    blocks = _blocks([pid for pid in children if pid], thorough) if has_torch else ()
-    return SharedMemory(tuple(blocks), sum(copies), spare, system.available_memory())
+    blocks = tuple(_blocks([pid for pid in children if pid], thorough) if has_torch else ())
+    return SharedMemory(blocks, _other_bytes(has_torch), spare, system.available_memory())
+
+
+def _other_bytes(has_torch: bool) -> int:
+    """What is held besides the blocks: copies of large values, and the rest of blocks' slabs."""
+    copies = [snapshot.block for snapshot in list(snapshots.by_origin.values())]
+    held = handles.bytes_held() + sum(block.nbytes for block in copies if not block.handle.mapping)
+    if has_torch:
+        from mpnb._pickling import storages
+
+        held -= sum(each.nbytes() for each in storages.known() if storages.home_of(each))
+    return max(0, held)
 
 
 def _blocks(children: list[int], thorough: bool) -> Iterator[SharedBlock]:

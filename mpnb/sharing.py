@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from mpnb._compat import torch_internals
-from mpnb._pickling import arrays, storages, tensors
+from mpnb._pickling import arrays, cuda_ipc, storages, tensors
 from mpnb._pickling.encoder import ATOMS
 
 T = TypeVar("T")
@@ -71,10 +71,15 @@ class _Sharer:
             raise ValueError("a lazy module has no memory to share; run one forward pass first")
         strided = tensor.layout is torch.strided
         for part in _dense_parts(tensor):
+            if part.is_cpu:
+                storages.share(part.untyped_storage(), part, explicit=True)
+            elif not part.is_meta and (obstacle := cuda_ipc.obstacle(part.device)):
+                raise RuntimeError(
+                    f"memory on {part.device} can't be shared between processes: {obstacle}; "
+                    "share a `.cpu()` copy, or send it unshared and return what has changed"
+                )
             storage: Any = part.untyped_storage()
             storage.mpnb_explicit = True
-            if part.is_cpu:
-                storages.share(storage, part, explicit=True)
         if self.grad and strided and tensor.requires_grad and tensor.is_leaf:
             if tensor.grad is None:
                 tensor.grad = torch.zeros_like(tensor)

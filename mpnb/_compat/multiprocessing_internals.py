@@ -95,18 +95,37 @@ class Semaphore(SemLock):  # type: ignore[misc]
 
     value = SemLock._get_value
     is_zero = SemLock._is_zero
-    disown = SemLock._after_fork
 
     @classmethod
     def attach(cls, address: int, kind: int, limit: int, name: str | None) -> Any:
         return cls._rebuild(address, kind, limit, name)
 
 
+class LikeSemLock:
+    """Answers what the standard locks and conditions ask of a `SemLock`, from three methods."""
+
+    is_mine: Callable[..., bool]
+    is_held: Callable[..., bool]
+    depth_here: Callable[..., int]
+
+    def _is_mine(self) -> bool:
+        return self.is_mine()
+
+    def _count(self) -> int:
+        return self.depth_here()
+
+    def _is_zero(self) -> bool:
+        return self.is_held()
+
+    def _get_value(self) -> int:
+        return int(not self.is_held())
+
+
 def semaphore_of(lock: Any) -> Any:
     return lock._semlock
 
 
-def build_lock_on(lock: Any, semaphore: Semaphore) -> None:
+def build_lock_on(lock: Any, semaphore: Semaphore | LikeSemLock) -> None:
     lock._semlock = semaphore
     lock._make_methods()
 

@@ -30,14 +30,47 @@ def keep_memory(storage: Any) -> Any:
         return None
 
 
-def has_other_users(storage: Any) -> bool:
-    """Whether more than one tensor uses this storage; `t.numpy()` makes such a second one."""
-    return bool(_torch()._C._storage_Use_Count(storage._cdata) > 2)
+def count_users(storage: Any) -> int:
+    """How many tensors use this storage; `t.numpy()` makes one more."""
+    return int(_torch()._C._storage_Use_Count(storage._cdata)) - 1
 
 
-def is_exported(tensor: Any) -> bool:
-    """Whether C++ holds the tensor, as it does for a DLPack export or for a view of it."""
-    return bool(tensor._use_count() > 1)
+def may_be_exported(tensor: Any) -> bool:
+    """False only if no array from `numpy()` or DLPack can point at a tensor's memory.
+
+    Such an array holds a tensor, in C++. So does a view, which is told apart only for its base.
+    """
+    base = tensor._base
+    if count_users(tensor.untyped_storage()) > (1 if base is None else 2):
+        return True
+    held = tensor._use_count() > 1 or (base is not None and base._use_count() > 2)
+    return held and not tensor.requires_grad
+
+
+def operator_kinds() -> tuple[type, ...]:
+    ops = _torch()._ops
+    return ops.OpOverload, ops.OpOverloadPacket, ops.HigherOrderOperator, ops._OpNamespace, ops._Ops
+
+
+def operator_path(op: Any) -> str:
+    """Where an operator, or a namespace of them, is found from `torch`."""
+    if isinstance(op, type(sys)):
+        return str(op.__name__).removeprefix("torch.")
+    if isinstance(op, _torch()._ops.HigherOrderOperator):
+        return f"ops.higher_order.{op.name()}"
+    return f"ops.{op}"
+
+
+def export_guard(module: Any) -> Any:
+    """If this module checks an export's inputs, its `forward` without dynamo's wrapper."""
+    if (type(module).__module__, type(module).__name__) != ("torch.export._unlift", "GuardsFn"):
+        return None
+    return inspect.getclosurevars(module.forward).nonlocals.get("func", module.forward)
+
+
+def code_generator(graph: Any) -> Any:
+    """What `Graph.set_codegen` was given. An export's has the structure of its inputs."""
+    return graph._codegen
 
 
 def torch_shares(storage: Any) -> bool:

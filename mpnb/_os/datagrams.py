@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from mpnb._os import system
-from mpnb._os.channel import ANCILLARY_BYTES, received_fds, rights
+from mpnb._os.channel import ANCILLARY_BYTES, Refusals, received_fds, rights
 from mpnb._os.handles import Handle
 
 MAX_BYTES = 1 << 15
@@ -22,17 +22,19 @@ Datagram = tuple[bytes, Sequence[Handle]]
 
 _NO_WAIT = int(socket.MSG_DONTWAIT)
 _SEND = system.SEND_FLAGS | _NO_WAIT
-# Too many of this user's descriptors are in flight; or, on macOS, the socket is full.
-_TRY_LATER = (errno.ETOOMANYREFS, errno.ENOBUFS)
+_FULL_ON_MACOS = (errno.ENOBUFS, errno.EMSGSIZE)
+_NONBLOCK = getattr(socket, "SOCK_NONBLOCK", 0)
 
 
 class End(socket.socket):
     """A socket on a descriptor that stays its handle's."""
 
     def __init__(self, handle: Handle) -> None:
-        super().__init__(fileno=handle.fd)
+        # Without the flag, a default timeout would for a moment unblock every other holder.
+        super().__init__(socket.AF_UNIX, socket.SOCK_STREAM | _NONBLOCK, 0, handle.fd)
+        self.setblocking(True)
         self.handle = handle
-        self.setblocking(True)  # Whatever `socket.setdefaulttimeout` says.
+        self._refusals = Refusals()
 
     def __del__(self) -> None:
         self.detach()
@@ -40,7 +42,10 @@ class End(socket.socket):
     def offer(
         self, data: bytes, handles: Sequence[Handle], then: Callable[[], object] | None = None
     ) -> bool:
-        """Send a datagram, unless that would mean waiting, and if it went, call `then`."""
+        """Send a datagram, unless that would mean waiting, and if it went, call `then`.
+
+        If its descriptors are refused for good it goes without them, and the reader is told why.
+        """
         try:
             if then:
                 send = partial(self.sendmsg, [data], rights(handles) if handles else (), _SEND)
@@ -53,7 +58,9 @@ class End(socket.socket):
         except BlockingIOError:
             return False
         except OSError as error:
-            if error.errno not in _TRY_LATER:
+            if error.errno == errno.ETOOMANYREFS:
+                return self._refusals.are_hopeless(self) and self.offer(data, (), then)
+            if error.errno not in _FULL_ON_MACOS:
                 raise
             return False
         return True

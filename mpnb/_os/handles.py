@@ -187,6 +187,17 @@ class Block(NamedTuple):
         return view_of(self.address(), self.nbytes, self.handle)
 
 
+def private_mapping_at(address: int) -> PrivateMapping | None:
+    mapping = private_mappings.at_or_below(address)
+    return mapping if mapping and address < mapping.address + mapping.size else None
+
+
+def bytes_held() -> int:
+    """What the memory files that this process has mapped take up, whole slabs included."""
+    shared = sum(os.fstat(each.fd).st_blocks * 512 for each in list(_shared_mappings.held.values()))
+    return shared + sum(mapping.size for mapping in list(private_mappings.held.values()))
+
+
 private_mappings: _ByAddress[PrivateMapping] = _ByAddress()
 _shared_mappings: _ByAddress[Handle] = _ByAddress()
 _by_key: weakref.WeakValueDictionary[int, Handle] = weakref.WeakValueDictionary()

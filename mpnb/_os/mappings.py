@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mpnb._os import system, writes
+from mpnb._os.handles import Handle, private_mapping_at
 
 _FILE_LINE = re.compile(rb"^(\w+)-(\w+) .(.).(.) (\w+) \S+ ([1-9]\d*) +(.*)$", re.MULTILINE)
 
@@ -20,19 +21,29 @@ class FileMapping(NamedTuple):
     inode: int
     path: str  # Ends in " (deleted)" once no name leads to the file.
 
-    def has_its_name(self) -> bool:
+    def is_at(self, path: str) -> bool:
         try:
-            return os.stat(self.path).st_ino == self.inode
+            return os.stat(path).st_ino == self.inode
         except OSError:
             return False
 
-    def descriptor(self) -> int | None:
-        """One of this process's descriptors for the file. Python's `mmap` keeps one open."""
+    def reopen(self) -> Handle | None:
+        """The file, by its name or else by a descriptor, of which Python's `mmap` keeps one."""
+        path = self.path if self.is_at(self.path) else self._open_link()
+        if path is None or not os.path.isfile(path):  # A device, as under pinned memory.
+            return None
+        with system.naming_the_descriptor_limit():
+            handle = Handle(os.open(path, os.O_RDWR if self.writable else os.O_RDONLY), 0)
+        # The key is the same each time, so that a global does not look changed.
+        identity = os.fstat(handle.fd).st_dev, self.inode, self.writable
+        return handle.renamed(hash(identity) & (1 << 63) - 1)
+
+    def _open_link(self) -> str | None:
         for name in os.listdir("/proc/self/fd"):
             with contextlib.suppress(OSError):
                 link = f"/proc/self/fd/{name}"
                 if os.fstat(int(name)).st_ino == self.inode and _same(os.readlink(link), self.path):
-                    return int(name)
+                    return link
         return None
 
 
@@ -44,12 +55,12 @@ def _same(path: str, other: str) -> bool:
 _known: dict[int, tuple[int, FileMapping | None]] = {}
 
 
-def under(owner: object, address: int, *, afresh: bool = False) -> FileMapping | None:
+def under(owner: object, address: int) -> FileMapping | None:
     """The mapping at an address, which stays mapped for as long as `owner` lives."""
     asked, mapping = _known.get(id(owner), (None, None))
-    if asked == address and not afresh:
+    if asked == address:
         return mapping
-    if not (system.LINUX and writes.may_be_a_file(address)):
+    if not system.LINUX or private_mapping_at(address) or not writes.may_be_a_file(address):
         return None
     mapping = _find(address)
     with contextlib.suppress(TypeError):  # Not everything can be weakly referenced.

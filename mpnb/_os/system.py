@@ -32,6 +32,7 @@ _MADV_COLLAPSE = 25
 _HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _libc = ctypes.CDLL(None, use_errno=True)
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIPS = Path("/proc/self/cgroup")
 
 
 def memory_file(size: int) -> int:
@@ -111,6 +112,16 @@ def die_with(lifeline: int) -> None:
     threading.Thread(target=watch, name="mpnb-lifeline", daemon=True).start()
 
 
+def is_alive(pid: int) -> bool:
+    """False also for a process that has ended and not yet been waited for."""
+    import psutil
+
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
 def poller() -> tuple[Any, int]:
     """An object like `select.poll()`, and how many of its time units make a second."""
     return (select.epoll(), 1) if LINUX else (select.poll(), 1000)
@@ -139,16 +150,21 @@ def mapped_inodes(pid: int) -> set[int]:
     return {int(line.split()[4]) for line in lines if b" rw-s " in line}
 
 
-def _cgroup_values(*names: str) -> Iterator[list[str]]:
-    """The words of these files, joined, in this process's cgroup and each one above it."""
+def _cgroup_values(controller: str, *names: str) -> Iterator[list[str]]:
+    """The words of these files, joined, in this process's cgroup and each one above it.
+
+    Version 1 has a tree for each controller. Version 2 has one, whose controller is "".
+    """
     if not LINUX:
         return
-    folders = [_CGROUP]
+    root = _CGROUP / controller
+    folders = [root]
     with contextlib.suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            if line.startswith("0::"):
-                own = Path(line[3:].lstrip("/"))
-                folders = [_CGROUP / part for part in (own, *own.parents)]
+        for line in _MEMBERSHIPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                folders = [root / part for part in (own, *own.parents)]
     for folder in folders:
         try:
             yield [word for name in names for word in (folder / name).read_text().split()]
@@ -159,8 +175,8 @@ def _cgroup_values(*names: str) -> Iterator[list[str]]:
 def usable_cpus() -> int:
     """How many CPUs the affinity mask and the cgroup quota allow."""
     cpus = len(os.sched_getaffinity(0)) if LINUX else os.cpu_count() or 1
-    version_1 = _cgroup_values("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    for quota, period in (*_cgroup_values("cpu.max"), *version_1):
+    version_1 = _cgroup_values("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
+    for quota, period in (*_cgroup_values("", "cpu.max"), *version_1):
         if quota not in ("max", "-1"):
             cpus = min(cpus, math.floor(int(quota) / int(period)))
     return max(1, cpus)
@@ -172,13 +188,15 @@ def available_memory() -> int:
 
     available = int(psutil.virtual_memory().available)
     for files in (
-        ("memory.max", "memory.current", "memory.stat"),
-        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "memory/memory.stat"),
+        ("", "memory.max", "memory.current", "memory.stat"),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"),
     ):
         for limit, used, *words in _cgroup_values(*files):
             if limit != "max":
                 stat = dict(zip(words[::2], words[1::2], strict=True))
-                cache = int(stat.get("inactive_file", 0)) + int(stat.get("active_file", 0))
+                # In version 1, only the totals include the groups below.
+                names = "inactive_file", "active_file"
+                cache = sum(int(stat.get(f"total_{name}") or stat.get(name, 0)) for name in names)
                 available = min(available, int(limit) - int(used) + cache)
     return max(0, available)
 
@@ -230,6 +248,6 @@ def naming_the_descriptor_limit() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno != errno.EMFILE:
+        if error.strerror != os.strerror(errno.EMFILE):  # One of those above is left as it is.
             raise
         raise out_of_descriptors() from None

@@ -3,13 +3,18 @@
 import functools
 import mmap
 import os
+import pickle
+import sys
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from mpnb._os.handles import Block
-from mpnb._pickling.encoder import Encoder, rebuilder, register
+from mpnb._compat import multiprocessing_internals
+from mpnb._os import mappings, system
+from mpnb._os.handles import Block, view_of
+from mpnb._pickling import mapped_files
+from mpnb._pickling.encoder import Encoder, Travel, rebuilder, register
 from mpnb._pickling.plain import SCALARS
 from mpnb._pickling.reduce_stdlib import reduce_generator
 from mpnb._pickling.regions import Arrival, Layout, Region
@@ -25,10 +30,7 @@ def address_of(array: Array) -> int:
 
 def shared_block(array: Array) -> Block | None:
     """The bytes that an array reaches, if they are in shared memory."""
-    owner: Any = array
-    while isinstance(owner.base, np.ndarray):
-        owner = owner.base
-    if owner.flags.owndata or not array.size:
+    if _root(array).flags.owndata or not array.size:
         return None
     low, high = byte_bounds(array)
     return Block.containing(low, high - low)
@@ -43,15 +45,14 @@ def has_small_items(array: Any) -> bool:
 
 def _reduce_array(encoder: Encoder, array: Array) -> Any:
     dtype = array.dtype
-    if isinstance(array, np.memmap) and (reduced := _reduce_memmap(array)):
-        return reduced
-    if type(array) not in (np.ndarray, np.memmap) or dtype.hasobject or not dtype.itemsize:
+    if dtype.hasobject or not dtype.itemsize:
         return NotImplemented
     kind = dtype.char if dtype.isbuiltin == 1 and dtype.kind in "biufc" else dtype
-    if array.base is not None and not encoder.by_value and (block := shared_block(array)):
-        encoder.carry(block.handle)
-        start = address_of(array) - block.address()
-        return _shared, (block.name, start, array.shape, kind, array.strides)
+    borrowed = array.base is not None and array.size and not _root(array).flags.owndata
+    if borrowed and (reduced := _reduce_shared(encoder, array, kind)):
+        return reduced
+    if type(array) not in (np.ndarray, np.memmap):
+        return NotImplemented
     if array.nbytes < _INLINE_BELOW and array.flags.c_contiguous and encoder.inlines:
         return _small, (array.tobytes(), array.shape, kind)
     return _reduce_value(encoder, array, kind)
@@ -104,29 +105,89 @@ def _value(
     return array
 
 
-def _shared(name: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Array:
-    return np.ndarray(shape, dtype, Block.named(*name).shared_view(), start, strides)
-
-
-def _reduce_memmap(array: "np.memmap[Any, Any]") -> Any:
-    """A mapped file is opened again, so that writes reach it and none of it is copied."""
-    whole: Any = array
-    while isinstance(whole.base, np.memmap):
-        whole = whole.base
-    if not (isinstance(whole.base, mmap.mmap) and whole.filename and array.size):
+def _reduce_shared(encoder: Encoder, array: Array, kind: Any) -> Any:
+    """None unless other processes can have the array's memory. Then writes arrive, or it raises."""
+    found = _shared_memory(encoder, array)
+    if found is None:
         return None
-    if whole.mode == "c" or not os.path.exists(whole.filename):
+    if type(array) not in (np.ndarray, np.memmap, np.recarray, np.matrix):
+        if not array.flags.writeable:
+            return None
+        raise pickle.PicklingError("writes to a copy would not reach its shared memory")
+    memory, start = found
+    layout = start, array.shape, kind, array.strides
+    file = (array.filename, array.offset, array.mode) if isinstance(array, np.memmap) else None
+    return _shared, (type(array), memory, layout, array.flags.writeable, file)
+
+
+def _shared_memory(encoder: Encoder, array: Array) -> tuple[object, int] | None:
+    """What the receiver finds the memory by, and where in that the array starts."""
+    address, root = address_of(array), _root(array)
+    if isinstance(root, np.memmap) and root.filename and root.mode != "c":
+        path, offset = os.fspath(root.filename), root.offset + address - address_of(root)
+        mapping = mappings.under(root, address_of(root))
+        # A result or a queue's item may outlive the file's name.
+        by_name = encoder.by_value or encoder.travel in (Travel.ARGUMENT, Travel.STARTED)
+        if (by_name and mapping.is_at(path)) if mapping else os.path.exists(path):
+            return mapped_files.by_path(path, offset, root.mode != "r"), 0
+    if encoder.by_value:
         return None
-    file = whole.filename, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes
-    start = address_of(array) - address_of(whole)
-    return _mapped, (file, start, array.shape, array.dtype, array.strides)
+    if block := shared_block(array):
+        encoder.carry(block.handle)
+        return block.name, address - block.address()
+    exporter = _exporter(root)
+    if isinstance(exporter, getattr(sys.modules.get("torch"), "Tensor", ())):
+        from mpnb._pickling import storages
+
+        storage = exporter.untyped_storage()
+        start = address - storage.data_ptr()
+        if 0 <= start < storage.nbytes() and storages.is_shared(storage):
+            return storage, start
+    return _other_mapping(encoder, array, exporter)
 
 
-def _mapped(file: Any, start: int, shape: Any, dtype: Any, strides: Any) -> Array:
-    path, mode, offset, nbytes = file
-    whole = np.memmap(path, np.uint8, mode, offset, nbytes)
-    array: Any = np.ndarray.__new__(np.memmap, shape, dtype, whole, start, strides)
-    array.__array_finalize__(whole)
+def _other_mapping(encoder: Encoder, array: Array, exporter: object) -> tuple[object, int] | None:
+    root = _root(array)
+    if not (root.flags.writeable or isinstance(root, np.memmap)):
+        return None
+    mapping = mappings.under(root, address_of(root))
+    if mapping and mapping.shared:
+        if position := mapped_files.by_descriptor(encoder, mapping, address_of(array)):
+            return position, 0
+    elif system.LINUX or getattr(root, "mode", "r+") in ("r", "c"):
+        return None
+    if isinstance(exporter, mmap.mmap) or multiprocessing_internals.is_on_standard_heap(exporter):
+        raise pickle.PicklingError(
+            "its memory is shared by a means that mpnb's processes can't reach; "
+            "make it with `mpnb.share`, or send a `.copy()`"
+        )
+    return None
+
+
+def _exporter(obj: Any) -> Any:
+    """The object that an array's memory belongs to."""
+    while True:
+        below = obj.obj if isinstance(obj, memoryview) else getattr(obj, "base", None)
+        if below is None:
+            return obj
+        obj = below
+
+
+def _shared(kind: type, memory: Any, layout: Any, writeable: bool, file: Any) -> Array:
+    start, shape, dtype, strides = layout
+    buffer: Any
+    if isinstance(memory, mapped_files.Position):
+        buffer, start = memory.open(), memory.offset
+    elif isinstance(memory, tuple):
+        buffer = Block.named(*memory).shared_view()
+    else:
+        buffer = view_of(memory.data_ptr(), memory.nbytes(), memory)
+    array: Any = np.ndarray.__new__(kind, shape, dtype, buffer, start, strides)
+    if file:
+        array.__array_finalize__(buffer)
+        array.filename, array.offset, array.mode = file
+    if not writeable:
+        array.flags.writeable = False
     return array  # type: ignore[no-any-return]
 
 

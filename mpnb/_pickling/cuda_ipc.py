@@ -1,5 +1,6 @@
 """Storages that others open by name: CUDA memory, and torch's file_system strategy."""
 
+import functools
 import os
 import weakref
 from dataclasses import dataclass
@@ -42,16 +43,41 @@ _open_bundle: weakref.WeakKeyDictionary[Handle, _Bundle] = weakref.WeakKeyDictio
 
 def applies(encoder: Encoder, storage: UntypedStorage) -> bool:
     """Whether a GPU storage is lent. If not, it is copied through the host's memory."""
-    loan: _Loan | None = storage.__dict__.get("mpnb_loan")
-    allowed = encoder.may_lend or bool(loan and loan.held)
-    if encoder.own_cuda and "mpnb_explicit" not in storage.__dict__:
+    if encoder.by_value or (encoder.own_cuda and "mpnb_explicit" not in storage.__dict__):
         return False
-    return allowed and storage.is_cuda and not encoder.by_value
+    loan: _Loan | None = storage.__dict__.get("mpnb_loan")
+    return bool(loan and loan.held) or (encoder.may_lend and not obstacle(storage.device))
+
+
+@functools.cache
+def obstacle(device: torch.device) -> str:
+    """Why a device's memory can't be lent safely. Empty if it can."""
+    if device.type != "cuda":
+        return "only CUDA has a way to"
+    names = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
+    settings = ",".join(os.environ.get(name, "") for name in names).replace(" ", "")
+    if "microsoft" in os.uname().release.lower():
+        return "CUDA IPC is not reliable under WSL"
+    if "expandable_segments:True" in settings:
+        return "CUDA IPC is not reliable with `expandable_segments`"
+    if (backend := torch.cuda.get_allocator_backend()) != "native":
+        return f"the {backend} allocator has no CUDA IPC"
+    probe = UntypedStorage(1, device=device)
+    try:
+        torch_internals.export_cuda(probe)
+    except RuntimeError as error:
+        return f"CUDA IPC was refused ({str(error).splitlines()[0]})"
+    return ""
+
+
+def finish_work(storage: UntypedStorage) -> None:
+    """Wait for every stream of its device, since the receiver knows nothing of them."""
+    if storage.is_cuda:
+        torch.cuda.synchronize(storage.device)
 
 
 def reduce(encoder: Encoder, storage: Any) -> Any:
-    if storage.is_cuda:
-        torch.cuda.synchronize(storage.device)  # The receiver's streams know nothing of ours.
+    finish_work(storage)
     loan: _Loan | None = storage.__dict__.get("mpnb_loan")
     if loan and loan.address != storage.data_ptr():
         loan = None

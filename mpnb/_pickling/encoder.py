@@ -1,5 +1,6 @@
 """The pickler that every message goes through."""
 
+import copyreg
 import ctypes
 import enum
 import functools
@@ -44,8 +45,8 @@ class Travel(enum.Enum):
 class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     """Packs objects one at a time, and collects what must go with them."""
 
-    # A plain dict is far faster than cloudpickle's chain, so copyreg is asked in `_reducer_for`.
-    dispatch_table: dict[type, Any] = {}  # noqa: RUF012
+    # A plain dict is far faster than cloudpickle's chain, whose own part is in `_reducer_for`.
+    dispatch_table = copyreg.dispatch_table
 
     def __init__(
         self, travel: Travel, *, may_lend: bool = True, own_cuda: bool = False, steady: bool = False
@@ -184,7 +185,7 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.FunctionType and obj in _REBUILDERS:
             return NotImplemented
         reducer = _reducers.get(id(kind), _reduce_new_kind)
-        return reducer(self, obj) if reducer else NotImplemented
+        return reducer(self, obj) if reducer and not _has_users_reducer(kind) else NotImplemented
 
 
 def unpack(packed: Packed, map_from: int = regions.MAP_FROM) -> Any:
@@ -220,6 +221,12 @@ def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
     token = definitions.token_of(obj)
     encoder.definitions[token] = obj
     return definitions.find, (token,)
+
+
+def _has_users_reducer(kind: type) -> bool:
+    """Dask has tblib register one for every exception, which would send whole tracebacks."""
+    function = copyreg.dispatch_table.get(kind) if type(kind).__hash__ is not None else None
+    return bool(function) and not str(getattr(function, "__module__", "")).startswith("tblib")
 
 
 def _reduce_new_kind(encoder: Encoder, obj: Any) -> Any:

@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
+import mpnb._pickling.graphs
 import mpnb._pickling.tensors  # noqa: F401
 from mpnb._compat import torch_internals
 from mpnb._pickling.encoder import Encoder, register
@@ -18,6 +19,8 @@ from mpnb._pickling.encoder import Encoder, register
 def _reduce_module(encoder: Encoder, module: Module) -> Any:
     if type(module).__module__ == parametrize.__name__ and parametrize.is_parametrized(module):
         return object.__new__, (type(module),), Module.__getstate__(module)
+    if check := torch_internals.export_guard(module):
+        return type(module), (), vars(module) | {"forward": check}
     return NotImplemented
 
 

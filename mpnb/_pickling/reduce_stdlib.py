@@ -18,7 +18,7 @@ import cloudpickle
 def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     if issubclass(kind, BaseException):
         return _reduce_exception
-    if known := _REDUCERS.get(kind) or cloudpickle.Pickler.dispatch_table.get(kind):
+    if known := _REDUCERS.get(kind) or cloudpickle.Pickler.dispatch_table.maps[0].get(kind):
         return known
     if issubclass(kind, io.TextIOBase):
         return _reduce_stream

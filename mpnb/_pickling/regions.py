@@ -12,7 +12,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from mpnb._os import writes
-from mpnb._os.handles import Block, BlockName, PrivateMapping, libc, private_mappings, view_of
+from mpnb._os.handles import (
+    Block,
+    BlockName,
+    PrivateMapping,
+    libc,
+    private_mapping_at,
+    private_mappings,
+    view_of,
+)
 from mpnb._pickling.snapshots import Snapshot
 
 # The unpickler fills an out-of-band buffer's place with whatever it is given: here, an `Arrival`.
@@ -200,7 +208,7 @@ class Arrival:
 
 def is_as_sent(address: int, nbytes: int) -> bool:
     """Whether these bytes arrived in a mapping, and are still what they were."""
-    mapping = private_mappings.at_or_below(address)
+    mapping = private_mapping_at(address)
     if mapping is None or address + nbytes > mapping.address + mapping.size:
         return False
     return not _differences(mapping, address - mapping.address, address, nbytes, mapping)

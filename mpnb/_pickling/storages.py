@@ -4,6 +4,7 @@ A storage's Python object lives as long as any tensor on it, so its attributes h
 knows of it.
 """
 
+import errno
 import functools
 import os
 import threading
@@ -15,15 +16,13 @@ import torch
 from torch import UntypedStorage
 
 from mpnb._compat import torch_internals
-from mpnb._os import segments, system
-from mpnb._os.handles import Block, Handle, view_of
-
-Name = tuple[int, int, int]
+from mpnb._os import mappings, segments, system
+from mpnb._os.handles import Block, BlockName, Handle, view_of
 
 _CAN_SWAP = torch_internals.can_swap_memory()
 
 # A WeakValueDictionary would add a tenth to the cost of sending a small tensor.
-_by_name: dict[Name, "weakref.ref[UntypedStorage]"] = {}
+_by_name: dict[BlockName, "weakref.ref[UntypedStorage]"] = {}
 _lock = threading.RLock()
 
 
@@ -51,7 +50,7 @@ def _yes() -> bool:
     return True
 
 
-def _enter(name: Name, storage: UntypedStorage) -> None:
+def _enter(name: BlockName, storage: UntypedStorage) -> None:
     _by_name[name] = weakref.ref(storage, functools.partial(_by_name.pop, name))
 
 
@@ -116,6 +115,18 @@ def shared_block(storage: UntypedStorage) -> Block | None:
     return None if storage.resizable() else Block.containing(storage.data_ptr(), nbytes)
 
 
+def is_shared(storage: UntypedStorage) -> bool:
+    return bool(home_of(storage)) or torch_internals.torch_shares(storage)
+
+
+def mapped_file(storage: UntypedStorage) -> mappings.FileMapping | None:
+    """The file that writes to a storage reach, as after `torch.from_numpy` of a memmap."""
+    if storage.resizable() or not storage.nbytes() or is_shared(storage):
+        return None
+    mapping = mappings.under(storage, storage.data_ptr())
+    return mapping if mapping and mapping.shared and mapping.writable else None
+
+
 def _borrow(storage: UntypedStorage) -> Block | None:
     fd = torch_internals.shared_file(storage)
     if fd is None:
@@ -138,37 +149,63 @@ def share(
     with _lock:
         if not nbytes:
             storage.is_shared = _yes
-        elif home_of(storage) or torch_internals.torch_shares(storage):
+        elif is_shared(storage):
             pass
         elif not storage.resizable() and (block := shared_block(storage)):
             _settle(storage, block)
+        elif (mapping := mapped_file(storage)) and mapping.reopen():
+            storage.is_shared = _yes
         elif _CAN_SWAP:
-            pointed_at = _may_be_pointed_at(storage, tensor)
+            pointed_at = _may_be_pointed_at(tensor)
             block = segments.store(storage.data_ptr(), nbytes, reuse=not explicit)
             other = _over_block(block)
             torch_internals.swap_memory(storage, other)
             _settle(storage, block, other if pointed_at else None)
             return block
+        elif tensor is not None and _can_be_rebound(storage, tensor):
+            block = segments.store(storage.data_ptr(), nbytes, reuse=not explicit)
+            other = _over_block(block)
+            _settle(other, block, storage if _may_be_pointed_at(tensor) else None)
+            layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+            tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(other, *layout)
+            return block
         else:
-            if _may_be_pointed_at(storage, tensor):
-                storage.mpnb_former = torch_internals.keep_memory(storage)
-            with system.naming_the_descriptor_limit():
-                storage.share_memory_()
+            _share_in_dev_shm(storage, tensor)
     return None
 
 
-def _may_be_pointed_at(storage: UntypedStorage, tensor: torch.Tensor | None) -> bool:
-    """Whether an array from `numpy()` or DLPack may hold the address of the present memory."""
-    if torch_internals.has_other_users(storage):
-        return not storage.resizable()  # `numpy()` makes it so.
-    return tensor is not None and not tensor.requires_grad and torch_internals.is_exported(tensor)
+def _can_be_rebound(storage: UntypedStorage, tensor: torch.Tensor) -> bool:
+    """Before torch 2.12 a storage's memory can't be swapped, but its only tensor can leave it."""
+    odd = tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_inference()
+    alone = torch_internals.count_users(storage) == 1
+    return alone and not odd and not torch.is_inference_mode_enabled()
 
 
-def attach(name: Name) -> UntypedStorage:
+def _share_in_dev_shm(storage: Any, tensor: torch.Tensor | None) -> None:
+    if _may_be_pointed_at(tensor):
+        storage.mpnb_former = torch_internals.keep_memory(storage)
+    try:
+        with system.naming_the_descriptor_limit():
+            storage.share_memory_()
+    except RuntimeError as error:
+        if os.strerror(errno.ENOSPC) not in str(error):
+            raise
+        raise MemoryError(
+            f"/dev/shm has no room for {storage.nbytes():,} bytes, and torch {torch.__version__} "
+            "can share a tensor that has views nowhere else; share a `.clone()`, upgrade torch, "
+            "or enlarge /dev/shm (Docker's --shm-size)"
+        ) from None
+
+
+def _may_be_pointed_at(tensor: torch.Tensor | None) -> bool:
+    return tensor is None or torch_internals.may_be_exported(tensor)
+
+
+def attach(name: BlockName) -> UntypedStorage:
     """The storage for a block that a message names: the one already here, if there is one."""
     reference = _by_name.get(name)
     storage = reference() if reference else None
-    if storage is None or not (home_of(storage) or torch_internals.torch_shares(storage)):
+    if storage is None or not is_shared(storage):
         block = Block.named(*name)
         storage = _over_block(block)
         _settle(storage, block)

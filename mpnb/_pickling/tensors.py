@@ -7,14 +7,14 @@ import os
 import pickle
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from mpnb._compat import torch_internals
-from mpnb._pickling import cuda_ipc, storages
+from mpnb._pickling import cuda_ipc, mapped_files, storages
 from mpnb._pickling.encoder import INLINE_BELOW, Encoder, Travel, rebuilder, register
 from mpnb._pickling.regions import Arrival, Layout, Region
 
@@ -194,7 +194,15 @@ def _shared_memory(encoder: Encoder, storage: UntypedStorage, tensor: Tensor | N
     if block:
         encoder.carry(block.handle)
         return block.name
+    if mapping := storages.mapped_file(storage):
+        position = mapped_files.by_descriptor(encoder, mapping, storage.data_ptr())
+        return position and _InFile(position, storage.nbytes())
     return storage if torch_internals.torch_shares(storage) else None
+
+
+class _InFile(NamedTuple):
+    position: mapped_files.Position
+    nbytes: int
 
 
 def _region(
@@ -221,11 +229,13 @@ def _region(
 
 
 def _gathered(tensor: Tensor) -> Region:
+    cuda_ipc.finish_work(tensor.untyped_storage())
     copy = _same_bytes(tensor).contiguous().cpu()
     return Region(copy, copy.data_ptr(), 0, copy.nbytes)
 
 
 def _fetched(storage: UntypedStorage, start: int, stop: int) -> Region:
+    cuda_ipc.finish_work(storage)
     copy = _on(storage, torch.uint8)[start:stop].cpu()
     return Region(copy, copy.data_ptr(), 0, copy.nbytes)
 
@@ -264,6 +274,8 @@ def _storage(memory: Any, device: torch.device | None, resizable: bool) -> Untyp
     """Mapped memory can't grow, and torch leaves a tensor unsafe to read once it has said so."""
     if type(memory) is tuple:
         return storages.attach(memory)
+    if type(memory) is _InFile:
+        return storages.over(memory.position.open()[memory.position.offset :][: memory.nbytes].data)
     if type(memory) is not Arrival:
         return memory  # type: ignore[no-any-return]
     if memory.storage is None:

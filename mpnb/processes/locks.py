@@ -12,7 +12,7 @@ from mpnb._os import segments
 from mpnb._pickling import primitives
 from mpnb._pickling.encoder import Encoder
 from mpnb.processes import semaphores
-from mpnb.processes.semaphores import COUNTING, RECURSIVE
+from mpnb.processes.mutexes import Mutex
 
 
 class _OnSemaphore(primitives.Shared):
@@ -20,7 +20,7 @@ class _OnSemaphore(primitives.Shared):
         return _lock, (type(self), multiprocessing_internals.semaphore_of(self))
 
 
-def _lock(kind: type, semaphore: semaphores.Semaphore) -> Any:
+def _lock(kind: type, semaphore: semaphores.Semaphore | Mutex) -> Any:
     lock: Any = object.__new__(kind)
     multiprocessing_internals.build_lock_on(lock, semaphore)
     return lock
@@ -28,22 +28,22 @@ def _lock(kind: type, semaphore: semaphores.Semaphore) -> Any:
 
 class Lock(_OnSemaphore, synchronize.Lock):
     def __init__(self) -> None:
-        multiprocessing_internals.build_lock_on(self, semaphores.create(COUNTING, 1, 1))
+        multiprocessing_internals.build_lock_on(self, Mutex(recursive=False))
 
 
 class RLock(_OnSemaphore, synchronize.RLock):
     def __init__(self) -> None:
-        multiprocessing_internals.build_lock_on(self, semaphores.create(RECURSIVE, 1, 1))
+        multiprocessing_internals.build_lock_on(self, Mutex(recursive=True))
 
 
 class Semaphore(_OnSemaphore, synchronize.Semaphore):
     def __init__(self, value: int = 1) -> None:
-        multiprocessing_internals.build_lock_on(self, semaphores.create(COUNTING, value))
+        multiprocessing_internals.build_lock_on(self, semaphores.create(value))
 
 
 class BoundedSemaphore(_OnSemaphore, synchronize.BoundedSemaphore):
     def __init__(self, value: int = 1) -> None:
-        multiprocessing_internals.build_lock_on(self, semaphores.create(COUNTING, value, value))
+        multiprocessing_internals.build_lock_on(self, semaphores.create(value, value))
 
 
 class _Parts:
@@ -82,7 +82,7 @@ class Event:
     def set(self) -> None:
         state = self._state.view
         state[_FLAG] = 1
-        state[_TIMES_SET] = (state[_TIMES_SET] + 1) % (1 << 31)
+        state[_TIMES_SET] += 1
         self._bell.ring()
 
     def clear(self) -> None:

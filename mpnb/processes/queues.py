@@ -16,7 +16,7 @@ from mpnb._pickling.encoder import Encoder
 from mpnb._pickling.primitives import Shared
 from mpnb._runtime.outbox import Outbox
 from mpnb.processes import recurring, semaphores
-from mpnb.processes.semaphores import COUNTING, MAX_VALUE
+from mpnb.processes.semaphores import MAX_VALUE
 
 _PATIENCE = 0.5  # Seconds after which an item that is counted, but never comes, is taken as lost.
 
@@ -34,7 +34,7 @@ class Queue(Shared):
         maxsize = operator.index(maxsize)
         size = maxsize if 0 < maxsize < MAX_VALUE else MAX_VALUE
         reader, writer = datagrams.pair()
-        self._open(reader, Outbox(writer), semaphores.create(COUNTING, size, size))
+        self._open(reader, Outbox(writer), semaphores.create(size, size))
 
     def _open(self, reader: End, outbox: Outbox, slots: semaphores.Semaphore) -> None:
         self._reader: End | None = reader
@@ -171,7 +171,7 @@ class JoinableQueue(Queue):
 
     def __init__(self, maxsize: int = 0) -> None:
         super().__init__(maxsize)
-        self._unfinished = semaphores.create(COUNTING, 0)
+        self._unfinished = semaphores.create(0)
         self._bell = semaphores.Bell()
 
     def _count(self) -> None:

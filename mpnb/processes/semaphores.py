@@ -14,21 +14,21 @@ from typing import Any
 
 from mpnb._compat import multiprocessing_internals
 from mpnb._os import segments, system
-from mpnb._os.handles import Block, Handle, libc
+from mpnb._os.handles import Block, BlockName, Handle, libc
 from mpnb._pickling.encoder import Encoder
 from mpnb._pickling.primitives import Shared
 
-RECURSIVE, COUNTING = 0, 1
 MAX_VALUE: int = multiprocessing_internals.SemLock.SEM_VALUE_MAX
 
+_COUNTING = 1  # The standard library's number for this kind.
 _SEMAPHORE_BYTES = 32
 _LOOK_EVERY = 0.1
 
-Place = tuple[int, int, int] | str  # A block's name, or the system's name for it.
+Place = BlockName | str  # Or the system's name for it.
 
 
 class Semaphore(Shared, multiprocessing_internals.Semaphore):
-    """One object for each semaphore in a process, so that it knows which thread owns it."""
+    """There is one object for each semaphore in a process."""
 
     place: Place
     kept: Any = None  # Its memory, or the lease that keeps its name alive.
@@ -37,30 +37,30 @@ class Semaphore(Shared, multiprocessing_internals.Semaphore):
     def _reduce_for(self, encoder: Encoder) -> Any:
         handle = self.kept or self.lease() or segments.lend(self)
         self.lease = weakref.ref(handle)
-        return _attach, (self.place, self.kind, self.maxvalue, encoder.carry(handle))
+        return _attach, (self.place, self.maxvalue, encoder.carry(handle))
 
 
-def create(kind: int, value: int, limit: int = MAX_VALUE) -> Semaphore:
+def create(value: int, limit: int = MAX_VALUE) -> Semaphore:
     if not 0 <= value <= MAX_VALUE:
         raise ValueError(f"a semaphore's value must be from 0 to {MAX_VALUE:,}, not {value!r}")
     if system.LINUX:
         block = segments.zeros(_SEMAPHORE_BYTES)
         libc.sem_init(ctypes.c_void_p(block.address()), 1, value)
-        return _attach(block.name, kind, limit, block.handle.key)
+        return _attach(block.name, limit, block.handle.key)
     name = f"/mpnb-{os.urandom(8).hex()}"
-    semaphore = _here[name] = Semaphore(kind, value, limit, name, False)
+    semaphore = _here[name] = Semaphore(_COUNTING, value, limit, name, False)
     semaphore.place = name
     weakref.finalize(semaphore, _unlink, name, os.getpid())
     return semaphore
 
 
-def _attach(place: Place, kind: int, limit: int, key: int) -> Semaphore:
+def _attach(place: Place, limit: int, key: int) -> Semaphore:
     semaphore = _here.get(place)
     if semaphore is None:
         if isinstance(place, str):
-            semaphore = Semaphore.attach(0, kind, limit, place)
+            semaphore = Semaphore.attach(0, _COUNTING, limit, place)
         else:
-            semaphore = Semaphore.attach(Block.named(*place).address(), kind, limit, None)
+            semaphore = Semaphore.attach(Block.named(*place).address(), _COUNTING, limit, None)
         semaphore.place, semaphore.kept = place, Handle.find(key)
         _here[place] = semaphore
     return semaphore
@@ -72,15 +72,16 @@ def _unlink(name: str, owner: int) -> None:
 
 
 class Numbers(Shared):
-    """A few C ints in shared memory."""
+    """A few unsigned 64-bit numbers in shared memory."""
 
     def __init__(self, block: Block) -> None:
         self._block = block
-        self.view = block.shared_view().cast("i")
+        self.view = block.shared_view().cast("Q")
+        self.address = block.address()
 
     @classmethod
     def create(cls, count: int) -> "Numbers":
-        return cls(segments.zeros(4 * count))
+        return cls(segments.zeros(8 * count))
 
     def create_memoryview(self) -> memoryview:
         """What the standard library's barrier asks of its memory."""
@@ -103,7 +104,7 @@ class Bell:
     """
 
     def __init__(self) -> None:
-        self._call = create(COUNTING, 0, 1)
+        self._call = create(0, 1)
 
     def ring(self) -> None:
         self._call.acquire(False)
@@ -125,10 +126,4 @@ class Bell:
         return True
 
 
-def _after_fork() -> None:
-    for semaphore in _here.values():
-        semaphore.disown()
-
-
 _here: weakref.WeakValueDictionary[Place, Semaphore] = weakref.WeakValueDictionary()
-os.register_at_fork(after_in_child=_after_fork)

@@ -126,13 +126,36 @@ def test_kept_memory_survives_sharing():
 def test_the_users_of_a_storage():
     tensor = torch.ones(2)
     storage = tensor.untyped_storage()
-    assert not torch_internals.has_other_users(storage)
-    assert not torch_internals.is_exported(tensor)
-    _exported = np.from_dlpack(tensor)
-    assert torch_internals.is_exported(tensor)
+    assert torch_internals.count_users(storage) == 1
+    assert not torch_internals.may_be_exported(tensor)
+    assert not torch_internals.may_be_exported(tensor[1:])
+    exported = np.from_dlpack(tensor)
+    assert torch_internals.may_be_exported(tensor) and torch_internals.may_be_exported(tensor[1:])
+    del exported
     _array = tensor.numpy()
-    assert torch_internals.has_other_users(storage)
+    assert torch_internals.count_users(storage) == 2 and torch_internals.may_be_exported(tensor)
     assert not storage.resizable()
+
+
+def test_operators_are_found_by_their_paths():
+    aten = torch.ops.aten
+    for op in torch.ops, aten, aten.relu, aten.add.Tensor, torch.ops.higher_order.cond:
+        assert isinstance(op, torch_internals.operator_kinds())
+        assert functools.reduce(getattr, torch_internals.operator_path(op).split("."), torch) is op
+
+
+def test_an_export_has_a_guard():
+    module = torch.export.export(torch.nn.Linear(1, 1), (torch.ones(1),)).module()
+    (check,) = filter(None, map(torch_internals.export_guard, module.modules()))
+    assert check.__closure__ is None
+    with pytest.raises(AssertionError):
+        check(torch.ones(2))
+
+
+def test_a_graph_has_its_code_generator():
+    graph, generator = torch.fx.Graph(), torch.fx.graph.CodeGen()
+    graph.set_codegen(generator)
+    assert torch_internals.code_generator(graph) is generator
 
 
 def test_storages_that_torch_shares():

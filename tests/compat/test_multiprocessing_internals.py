@@ -33,13 +33,20 @@ def test_a_child_forks_by_default_but_may_still_choose(pool):
     assert pool.apply(lambda: multiprocessing.get_start_method()) == "fork"
 
 
-def test_a_standard_lock_takes_our_semaphore():
-    lock = mpnb.RLock()
-    semaphore = multiprocessing_internals.semaphore_of(lock)
+def test_a_standard_semaphore_takes_ours():
+    standard = mpnb.Semaphore()
+    semaphore = multiprocessing_internals.semaphore_of(standard)
     assert (semaphore.value(), semaphore.is_zero()) == (1, False)
-    with lock:
+    with standard:
         assert (semaphore.value(), semaphore.is_zero()) == (0, True)
-        assert "MainProcess, 1" in repr(lock)
+
+
+def test_a_standard_lock_takes_our_mutex():
+    lock = mpnb.RLock()
+    mutex = multiprocessing_internals.semaphore_of(lock)
+    assert isinstance(mutex, multiprocessing_internals.LikeSemLock) and "None, 0" in repr(lock)
+    with lock, lock:
+        assert "MainProcess, 2" in repr(lock)
 
 
 def test_the_authentication_key_pickles_only_as_if_spawning():

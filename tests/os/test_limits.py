@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from mpnb._os import system
+from tests.os.unprivileged import run_unprivileged
 from tests.support import ROOT, run_script, user_environment
 
 
-def test_running_out_of_descriptors_is_a_named_error_and_passes(tmp_path):
-    done = run_script(
-        tmp_path,
+def test_running_out_of_descriptors_is_a_named_error_and_passes():
+    printed = run_unprivileged(
         """
         import os, resource, torch, mpnb
         resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
@@ -46,9 +46,34 @@ def test_running_out_of_descriptors_is_a_named_error_and_passes(tmp_path):
         print(pool.map(big, [0])[0].sum().item())
         """,
     )
-    *errors, too_many, result = done.stdout.splitlines()
+    *errors, too_many, result = printed.splitlines()
     assert len(errors) == 3 and all("(the limit is 128)" in each for each in errors)
     assert "`ulimit -n` is 128" in too_many and result == "1048576.0"
+
+
+@pytest.mark.skipif(not system.LINUX, reason="only Linux counts descriptors in flight")
+def test_too_many_descriptors_in_flight_is_a_named_error_and_passes():
+    source = """
+        import resource, torch, mpnb
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+        pool, hog, other = mpnb.Pool(1), mpnb.Queue(), mpnb.Queue()
+        big = torch.ones(1 << 20)
+        pool.map(len, [big])
+        for _ in range(4):
+            hog.put([mpnb.Pipe()[0] for _ in range(70)])
+        other.put(mpnb.Pipe()[0])
+        for step in lambda: pool.map(len, [big]), other.get:
+            try:
+                step()
+            except OSError as error:
+                print(error)
+        for _ in range(4):
+            hog.get()
+        print(pool.map(len, [big]))
+    """
+    *errors, result = run_unprivileged(source).splitlines()
+    assert len(errors) == 2 and all("unread messages (the limit is 256)" in e for e in errors)
+    assert result == "[1048576]"
 
 
 def test_a_fork_server_that_cannot_start_says_why(tmp_path):
@@ -120,6 +145,25 @@ def test_the_cgroup_memory_limit_counts(tmp_path, monkeypatch):
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(system, "_CGROUP", tmp_path)
     assert system.available_memory() == 350
+
+
+@pytest.mark.skipif(not system.LINUX, reason="needs cgroups")
+def test_a_jobs_limits_count_under_cgroup_version_1(tmp_path, monkeypatch):
+    files = {
+        "self": "5:cpu,cpuacct:/slurm/job_7/step_0\n4:memory:/slurm/job_7/step_0\n0::/",
+        "cpu/slurm/job_7/cpu.cfs_quota_us": "100000",
+        "cpu/slurm/job_7/cpu.cfs_period_us": "100000",
+        "memory/slurm/job_7/memory.limit_in_bytes": "1000",
+        "memory/slurm/job_7/memory.usage_in_bytes": "700",
+        "memory/slurm/job_7/memory.stat": "inactive_file 0\ntotal_inactive_file 50",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_MEMBERSHIPS", tmp_path / "self")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
+    assert (system.available_memory(), system.usable_cpus()) == (350, 1)
 
 
 @pytest.mark.timeout(600)

@@ -268,8 +268,8 @@ def test_a_privately_mapped_file_is_never_written(pool, tmp_path):
 @pytest.fixture
 def stored(monkeypatch):
     """The sizes of what this process copies into shared memory."""
-    sizes, store = [], segments.store
-    monkeypatch.setattr(segments, "store", lambda *a, **k: sizes.append(a[1]) or store(*a, **k))
+    sizes, store = [], segments.store_sealed
+    monkeypatch.setattr(segments, "store_sealed", lambda *a: sizes.append(a[1]) or store(*a))
     return sizes
 
 

@@ -87,6 +87,7 @@ class StatePickler(Encoder):
         bases = {base for kind in mutable for base in kind.__mro__}
         libraries = [base for base in bases if not definitions.is_definition(base)]
         constants = {id(value) for base in libraries for value in vars(base).values()}
+        constants.add(id(regions.PLACEHOLDER))
         parts = [part for part in self.met.values() if type(part) in mutable]
         return [
             part

@@ -23,21 +23,25 @@ _BASES = (
     staticmethod,
     classmethod,
     types.GenericAlias,
+    datetime.tzinfo,
 )
 _KINDS = ATOMS | {range, re.Pattern, decimal.Decimal, types.UnionType}
-_KINDS |= {datetime.date, datetime.time, datetime.datetime, datetime.timedelta, datetime.timezone}
+_KINDS |= {datetime.date, datetime.time, datetime.datetime, datetime.timedelta}
+_KINDS |= {types.MethodDescriptorType, types.WrapperDescriptorType}
+_CYTHON_FUNCTION = "cython_function_or_method"
 _PACKAGES = {"typing", "dataclasses"}
 # By name, so that their libraries need not be imported.
 _NAMED_BASES = {
     "torch": {"ScriptFunction", "dtype", "device", "layout", "memory_format", "Size"},
     "numpy": {"dtype", "ufunc", "number", "bool", "character", "_ArrayFunctionDispatcher"},
+    "pandas": {"ExtensionDtype", "NAType", "NaTType", "Timestamp", "Timedelta"},
     "collections": {"_tuplegetter"},
     "_collections": {"_tuplegetter"},
 }
 
 
 def is_immutable_kind(kind: type) -> bool:
-    if kind in _KINDS or issubclass(kind, _BASES):
+    if kind in _KINDS or issubclass(kind, _BASES) or kind.__name__ == _CYTHON_FUNCTION:
         return True
     package = str(kind.__module__).partition(".")[0]
     names = _NAMED_BASES.get(package, ())

@@ -1,0 +1,175 @@
+"""No change to a value is missed, in the notebook or in a worker, and large ones are cheap."""
+
+import collections
+import datetime
+import gc
+import os
+import random
+import threading
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from mpnb._notebook import capture, remembered, units
+from mpnb._notebook.changes import Baseline
+from mpnb._notebook.restore import Restored
+from mpnb._notebook.units import Unit
+
+N = 5000
+
+
+class Size:
+    pass
+
+
+def words():
+    return [f"word{index}" for index in range(N)]
+
+
+def numbered():
+    return dict(zip(words(), range(N), strict=True))
+
+
+def rows():
+    return [{"id": index, "tags": ["a"]} for index in range(N)]
+
+
+def rename_last(mapping):
+    mapping["other"] = mapping.popitem()[1]
+
+
+CHANGES = {
+    "list item": (words, lambda xs: xs.__setitem__(500, "other")),
+    "list append": (words, lambda xs: xs.append("other")),
+    "list pop": (words, list.pop),
+    "list clear": (words, list.clear),
+    "list order": (words, list.reverse),
+    "equal number": (lambda: [999] * N, lambda xs: xs.__setitem__(500, 999.0)),
+    "new at the same address": (
+        lambda: [index + 0.5 for index in range(N)],
+        lambda xs: [xs.__setitem__(500, new and new + len(xs)) for new in (None, 0.25)],
+    ),
+    "dict value": (numbered, lambda d: d.update(word500=-1)),
+    "dict key": (numbered, rename_last),
+    "dict order": (numbered, lambda d: d.update(word0=d.pop("word0"))),
+    "ordered dict": (lambda: collections.OrderedDict(numbered()), lambda d: d.move_to_end("word0")),
+    "set": (lambda: set(words()), lambda s: s.symmetric_difference_update({"word5", "other"})),
+    "deque": (lambda: collections.deque(words()), lambda d: d.rotate()),
+    "counter": (lambda: collections.Counter(words()), lambda c: c.update(["word500"])),
+    "factory": (
+        lambda: collections.defaultdict(int, numbered()),
+        lambda d: setattr(d, "default_factory", list),
+    ),
+    "row value": (rows, lambda xs: xs[500].update(id=True)),
+    "row key": (rows, lambda xs: rename_last(xs[500])),
+    "list in a row": (rows, lambda xs: xs[500]["tags"].append("b")),
+    "moved between rows": (lambda: [[1] for _ in range(N)], lambda xs: xs[1].append(xs[0].pop())),
+    "list in a tuple": (lambda: [*words(), ([],)], lambda xs: xs[-1][0].append(0)),
+    "object among words": (lambda: [*words(), Size()], lambda xs: setattr(xs[-1], "width", 1)),
+    "dates": (lambda: [datetime.date.min] * N, lambda xs: xs.__setitem__(1, datetime.date.max)),
+    "object array": (lambda: np.array(words(), object), lambda a: a.put(500, "other")),
+    "frame": (
+        lambda: pd.DataFrame({"word": pd.Series(words(), dtype=object)}),
+        lambda frame: frame.iat.__setitem__((500, 0), "other"),
+    ),
+    "inside an object": (lambda: types.SimpleNamespace(all=words()), lambda each: each.all.pop()),
+    "beside a container": (lambda: {"words": words(), "lr": 1}, lambda d: d.update(lr=2)),
+    "container replaced": (lambda: [words()], lambda xs: xs.__setitem__(0, xs[0][::-1])),
+    "twin container": (lambda: [[0] * N, [0] * N], lambda xs: xs[1].__setitem__(9, 1)),
+    "small array": (lambda: np.zeros(3), lambda a: a.put(1, 1)),
+    "large array": (lambda: np.zeros(10**6), lambda a: a.put(500_000, 1)),
+    "small tensor": (lambda: torch.zeros(3), lambda t: t.data.add_(1)),
+    "large tensor": (lambda: torch.zeros(10**6), lambda t: t.numpy().put(500_000, 1)),
+    "gradient": (lambda: torch.nn.Linear(1, 1), lambda net: net.bias.sum().backward()),
+}
+
+
+@pytest.mark.parametrize(("make", "change"), CHANGES.values(), ids=CHANGES)
+def test_every_change_is_seen(make, change):
+    value = make()
+    unit = Unit(value, {})
+    copy = units.load(unit.wire, _watched := [])
+    baseline = Baseline(copy)
+    assert all(unit.matches(value) and baseline.matches() for _ in range(3))
+    change(copy)
+    assert unit.matches(value) and not baseline.matches()
+    change(value)
+    assert not unit.matches(value)
+
+
+def test_a_change_that_is_undone_is_no_change():
+    value = words()
+    unit = Unit(value, {})
+    value[7] = "".join(["word", "7"])
+    assert unit.matches(value)
+
+
+def test_state_that_pickles_as_new_objects_each_time_is_no_change():
+    generator = random.Random(0)
+    unit = Unit(generator, {})
+    assert unit.matches(generator)
+    generator.random()
+    assert not unit.matches(generator)
+
+
+def test_what_cannot_be_pickled_counts_as_changed():
+    assert not Baseline([threading.Lock()]).matches()
+
+
+@pytest.mark.parametrize("order", [list, lambda parts: parts[::-1]])
+def test_what_a_large_container_shares_with_its_neighbours_is_still_shared(order):
+    table = rows()
+    unit = Unit(order([table, table[:1000], table[7], table, table[:]]), {})
+    whole, front, row, again, twin = order(units.load(unit.wire))
+    assert whole == table and whole is again and whole is not twin
+    assert whole[7] is front[7] is row is twin[7]
+
+
+def test_a_large_container_that_holds_itself():
+    value = words()
+    value.append(value)
+    unit = Unit(value, {})
+    copy = units.load(unit.wire)
+    assert copy[-1] is copy and gc.isenabled()
+
+
+def test_a_dataset_is_pickled_once_for_processes_that_each_hold_it_in_a_new_object():
+    files = [(word, 0) for word in words()]
+
+    def send(number):
+        captured = capture.capture(types.SimpleNamespace(number=number, files=files), "it")
+        assert Restored(captured.payload).root.files == files
+        return captured.root.bulks[0].stored
+
+    first = send(0)
+    gc.collect()
+    assert send(1) is first
+    files[7] = "other", 1
+    assert send(2) is not first
+
+
+def test_two_frames_do_not_count_as_sharing_anything():
+    one, other = (Unit(pd.DataFrame({"a": [1.0], "b": ["x"]}), {}) for _ in range(2))
+    assert one.parts.isdisjoint(other.parts)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_can_capture_though_another_thread_was_doing_so():
+    inside, done = threading.Event(), threading.Event()
+
+    def hold():
+        with remembered.lock:
+            inside.set()
+            done.wait()
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    inside.wait()
+    if not (pid := os.fork()):
+        os._exit(0 if remembered.lock.acquire(blocking=False) else 1)
+    done.set()
+    thread.join()
+    assert os.waitpid(pid, 0)[1] == 0

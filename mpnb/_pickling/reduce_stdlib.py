@@ -1,5 +1,7 @@
 """Reducers for things in the standard library that pickle and cloudpickle get wrong."""
 
+import contextlib
+import contextvars
 import functools
 import io
 import pickle
@@ -30,9 +32,9 @@ def _is_featureless(kind: type) -> bool:
     return all(getattr(kind, name) is getattr(object, name) for name in methods)
 
 
-def _reduce_sentinel(obj: object) -> Any:
+def _reduce_sentinel(obj: object, stateless: bool = False) -> Any:
     """A module's marker, such as `dataclasses.MISSING`, means something only by its identity."""
-    if object.__getstate__(obj) is None:
+    if stateless or object.__getstate__(obj) is None:
         module, name = _sentinels(len(sys.modules)).get(id(obj), (None, ""))
         if module and vars(module).get(name) is obj:
             return getattr, (module, name)
@@ -45,7 +47,10 @@ def _sentinels(module_count: int) -> dict[int, tuple[types.ModuleType, str]]:
     for home, module in sys.modules.copy().items():
         if type(module) is types.ModuleType and module.__name__ != "__main__":
             for name, value in vars(module).copy().items():
-                if type(value) is object or type(value).__module__ == home:
+                if (
+                    type(value) in (object, contextvars.ContextVar)
+                    or type(value).__module__ == home
+                ):
                     found.setdefault(id(value), (module, name))
     return found
 
@@ -104,6 +109,23 @@ def _make_cached_property(function: Any, name: str) -> Any:
     return cached
 
 
+def _reduce_context_variable(variable: "contextvars.ContextVar[Any]") -> Any:
+    if (reference := _reduce_sentinel(variable, stateless=True)) is not NotImplemented:
+        return reference
+    default = {}
+    with contextlib.suppress(LookupError):
+        default["default"] = contextvars.Context().run(variable.get)
+    values = [variable.get()] if variable in contextvars.copy_context() else []
+    return _make_context_variable, (variable.name, default, values)
+
+
+def _make_context_variable(name: str, default: dict[str, Any], values: list[Any]) -> Any:
+    variable = contextvars.ContextVar(name, **default)
+    for value in values:
+        variable.set(value)
+    return variable
+
+
 def _weak_reference(target: object) -> Any:
     return weakref.ref(set() if target is None else target)  # The set is gone at once.
 
@@ -114,6 +136,7 @@ def _reduce_weak_dictionary(mapping: Any) -> Any:
 
 _REDUCERS: dict[Any, Callable[[Any], Any]] = {
     io.TextIOWrapper: _reduce_stream,
+    contextvars.ContextVar: _reduce_context_variable,
     functools.cached_property: lambda p: (_make_cached_property, (p.func, p.attrname)),
     random.Random: lambda generator: reduce_generator(generator, "random:seed"),
     functools.partialmethod: lambda method: (functools.partialmethod, (method.func,), vars(method)),

@@ -196,7 +196,7 @@ def available_memory() -> int:
                 stat = dict(zip(words[::2], words[1::2], strict=True))
                 # In version 1, only the totals include the groups below.
                 names = "inactive_file", "active_file"
-                cache = sum(int(stat.get(f"total_{name}") or stat.get(name, 0)) for name in names)
+                cache = sum(int(stat.get(f"total_{name}") or stat.get(name, "0")) for name in names)
                 available = min(available, int(limit) - int(used) + cache)
     return max(0, available)
 

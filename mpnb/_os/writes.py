@@ -12,7 +12,6 @@ import functools
 import mmap
 import os
 import platform
-import re
 import struct
 import sys
 import weakref
@@ -42,8 +41,11 @@ def copied_on_write(address: int, nbytes: int) -> list[tuple[int, int]]:
     states = _page_states(address - skip, skip + nbytes) if nbytes >= _ASK_FROM else None
     if states is None:
         return [(0, nbytes)]
-    spans = (run.span() for run in re.finditer(b"\1+", states.translate(_IS_COPY)))
-    return [(max(0, first * page - skip), min(last * page - skip, nbytes)) for first, last in spans]
+    copied, spans, last = states.translate(_IS_COPY) + b"\0", [], 0
+    while (first := copied.find(1, last)) >= 0:
+        last = copied.find(0, first)
+        spans.append((max(0, first * page - skip), min(last * page - skip, nbytes)))
+    return spans
 
 
 def may_be_a_file(address: int) -> bool:

@@ -4,7 +4,6 @@ import functools
 import mmap
 import os
 import pickle
-import sys
 from typing import Any
 
 import numpy as np
@@ -136,7 +135,7 @@ def _shared_memory(encoder: Encoder, array: Array) -> tuple[object, int] | None:
         encoder.carry(block.handle)
         return block.name, address - block.address()
     exporter = _exporter(root)
-    if isinstance(exporter, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if hasattr(exporter, "untyped_storage"):  # A tensor.
         from mpnb._pickling import storages
 
         storage = exporter.untyped_storage()

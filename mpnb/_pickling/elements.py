@@ -95,7 +95,7 @@ class Edit:
             nbytes = max(self._stop, self._storage.nbytes())
             claims[self._storage] = grown = np.zeros(nbytes + -nbytes % 8, np.int8)
             grown[: len(marks)] = marks
-        return claims[self._storage].view(_INTEGERS[self._width])
+        return claims[self._storage].view(np.dtype(f"i{self._width}"))
 
     def finds_former_values(self) -> bool:
         if self._storage.nbytes() < self._stop:

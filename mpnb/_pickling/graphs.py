@@ -28,6 +28,10 @@ class _Output:
     name: str
 
 
+def _output_of(node: fx.Node) -> Any:
+    return _Output(node.name)
+
+
 class _Node(NamedTuple):
     op: str
     target: Any
@@ -41,13 +45,14 @@ def _reduce_graph(encoder: Encoder, graph: fx.Graph) -> Any:
     """As a list, since pickle would recurse along the nodes. Their notes hold fake tensors."""
     nodes = []
     for node in graph.nodes:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: _Output(each.name))
+        args, kwargs = fx.map_arg((node.args, node.kwargs), _output_of)
         nodes.append(_Node(node.op, node.target, args, kwargs, node.name, node.type))
     return _graph, (nodes, torch_internals.code_generator(graph))
 
 
 def _graph(nodes: list[_Node], code_generator: Any) -> fx.Graph:
-    graph, made = fx.Graph(), {}
+    graph = fx.Graph()
+    made: dict[str, fx.Node] = {}
 
     def resolve(argument: Any) -> Any:
         return made[argument.name] if isinstance(argument, _Output) else argument

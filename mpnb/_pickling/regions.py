@@ -194,6 +194,7 @@ class Arrival:
             owner = owner.cpu()
             address, nbytes = owner.data_ptr(), min(nbytes, owner.nbytes())
         else:
+            assert self._view is not None
             owner = self._view
             address = _address_of(owner)
         if isinstance(sent, PrivateMapping):

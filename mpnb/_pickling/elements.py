@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mpnb._os import mappings
 from mpnb._os.handles import Block
-from mpnb._pickling.regions import Original, Source
+from mpnb._pickling.regions import Original, Source, latest
 
 _INTEGERS: dict[int, Any] = {1: np.int8, 2: np.int16, 4: np.int32, 8: np.int64}
 _TORCH_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -47,7 +47,7 @@ class Edit:
     ) -> None:
         run, copy = original
         self.arguments = [each.argument for each in run.regions if each.argument is not None]
-        self._storage: torch.UntypedStorage = run.regions[0].owner
+        self._owner = run.regions[0].owner
         self._start, self._stop, self._layout = run.start, run.stop, run.layout
         self._first, self._width = offset // width, width
         self._mask = np.frombuffer(_read(mask), np.uint8)
@@ -55,6 +55,10 @@ class Edit:
         sent = copy if isinstance(copy, bytes) else copy.block.shared_view()
         # Copied out, so that the snapshot can go while the rest of a map runs.
         self._former = np.frombuffer(sent, _INTEGERS[width], len(sent) // width)[self._in_entry()]
+
+    @property
+    def _storage(self) -> torch.UntypedStorage:
+        return latest(self._owner)  # type: ignore[no-any-return]
 
     def _in_entry(self) -> NDArray[np.intp]:
         return np.unpackbits(self._mask).view(bool).nonzero()[0] + self._first

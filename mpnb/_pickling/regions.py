@@ -191,7 +191,7 @@ class Arrival:
         if sent is None or not nbytes:
             return []
         if owner is not None:
-            owner = owner.cpu()
+            owner = latest(owner).cpu()
             address, nbytes = owner.data_ptr(), min(nbytes, owner.nbytes())
         else:
             assert self._view is not None
@@ -205,6 +205,11 @@ class Arrival:
         former, present = memoryview(former)[:nbytes], view_of(address, nbytes, owner)
         pieces = (slice(offset, offset + _PIECE) for offset in range(0, nbytes, _PIECE))
         return [Difference(each.start, former[each], present[each]) for each in pieces]
+
+
+def latest(storage: Any) -> Any:
+    """A storage, or the one that its tensor has left it for, as sharing does before torch 2.12."""
+    return getattr(storage, "mpnb_successor", storage)
 
 
 def is_as_sent(address: int, nbytes: int) -> bool:

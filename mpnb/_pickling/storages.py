@@ -165,7 +165,8 @@ def share(
         elif tensor is not None and _can_be_rebound(storage, tensor):
             block = segments.store(storage.data_ptr(), nbytes, reuse=not explicit)
             other = _over_block(block)
-            _settle(other, block, storage if _may_be_pointed_at(tensor) else None)
+            _settle(other, block)
+            storage.mpnb_successor = other
             layout = tensor.storage_offset(), tensor.shape, tensor.stride()
             tensor.data = torch.empty(0, dtype=tensor.dtype, device="cpu").set_(other, *layout)
             return block
@@ -177,7 +178,7 @@ def share(
 def _can_be_rebound(storage: UntypedStorage, tensor: torch.Tensor) -> bool:
     """Before torch 2.12 a storage's memory can't be swapped, but its only tensor can leave it."""
     odd = tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_inference()
-    alone = torch_internals.count_users(storage) == 1
+    alone = torch_internals.count_users(storage) == 1 and not _may_be_pointed_at(tensor)
     return alone and not odd and not torch.is_inference_mode_enabled()
 
 

@@ -9,7 +9,7 @@ import torch
 import mpnb
 from mpnb._os import system
 from mpnb._os.handles import libc
-from mpnb._pickling import regions, writeback
+from mpnb._pickling import regions, storages, writeback
 from mpnb._pickling.encoder import Encoder, Travel
 
 SIZES = [8, 1 << 14, 1 << 20]  # In the message, in a slab, and mapped.
@@ -145,9 +145,11 @@ def test_a_write_that_is_undone_is_no_change():
     assert not regions.is_as_sent(torch.zeros(4).data_ptr(), 16)
 
 
-def test_a_write_is_found_after_the_task_has_shared_its_copy():
+@pytest.mark.parametrize("swaps", [False, storages._CAN_SWAP])
+def test_a_write_comes_back_although_both_sides_have_moved_their_tensors(swaps, monkeypatch):
+    monkeypatch.setattr(storages, "_CAN_SWAP", swaps)
     tensor = torch.zeros(1 << 20)
-    Job().run(lambda copy: mpnb.share(copy)[7:8].add_(1), [tensor])
+    Job().run(lambda copy: mpnb.share([copy, tensor])[0][7:8].add_(1), [tensor])
     assert tensor.nonzero().tolist() == [[7]]
 
 

@@ -20,7 +20,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from mpnb._os import system
 from mpnb._os.handles import Block, Handle, Mapping, view_of
@@ -68,6 +68,9 @@ def _is_leased(file: Handle) -> bool:
 class _Segment(Handle):
     """The lease on a segment that this process made."""
 
+    # By `id`. If the collector could take a mapping with its segment, the spare would be unmapped.
+    _mappings: ClassVar[dict[int, Mapping]] = {}
+
     def __init__(self, fd: int, size: int, allocator: "_Allocator | None") -> None:
         super().__init__(fd)
         self.size = size
@@ -84,8 +87,13 @@ class _Segment(Handle):
         finally:
             os.close(unlocked)
 
+    def use(self, mapping: Mapping) -> None:
+        self._mappings[id(self)] = mapping
+        super().use(mapping)
+
     def __del__(self, close: Any = os.close) -> None:
         try:
+            self._mappings.pop(id(self), None)
             if self.allocator:
                 self.allocator.take_back(self)
         finally:

@@ -14,79 +14,74 @@ import torch
 from torch.multiprocessing.spawn import ProcessContext as TorchContext
 from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedException
 
+from mpnb import _protocol as protocol
 from mpnb import widgets
 from mpnb._child.groups import LOOPBACK
-from mpnb._child.profile import Profile
+from mpnb._cluster import transport_for
 from mpnb._compat import multiprocessing_internals
-from mpnb._notebook import capture, parcels
+from mpnb._notebook import capture
+from mpnb._notebook.code import name_of
 from mpnb._os import system
-from mpnb._os.channel import Message
 from mpnb._os.handles import Handle
-from mpnb._pickling import diagnose, failures
-from mpnb._runtime import driver
-from mpnb._runtime.child import GRACE, Child
-from mpnb._runtime.crew import Crew
+from mpnb._pickling import diagnose
+from mpnb._runtime import driver, outcomes
+from mpnb._runtime.arguments import Parameters
+from mpnb._runtime.child import GRACE_SECONDS, Child
+from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.route import Route
-from mpnb._runtime.transport import Transport, transport_for
+from mpnb._runtime.supervisor import Supervisor, draw_seed
+from mpnb._runtime.transport import Transport
 from mpnb.errors import describe_exit
 from mpnb.processes import process
+from mpnb.processes.popen import Popen
 
 # A rank that is done stays so long for the others, which may still be reading from it. Then it
 # leaves, so that one that waits for it in a collective gets an error.
 _LINGER = 1.0
+_ECHO_SECONDS = 0.5
 # What a rank raises because another has failed.
 _ECHO = re.compile(r"by (remote )?peer|Broken pipe|DistNetworkError|Connection was likely closed")
 
 
-class _Rank(Child):
-    def __init__(self, profile: Profile, route: Route, launch: "_Launch") -> None:
-        super().__init__(profile, route, launch.crew, launch.name)
+class _Rank(Popen):
+    def __init__(self, launch: "_Launch") -> None:
+        super().__init__(launch.supervisor, launch.job)
         self.launch: _Launch | None = launch
         self.result: Any = None
         self.raised: BaseException | None = None
         self.failed_at = 0.0
         self.lingers = False
 
-    def extra(self) -> Message:
+    def on_message(
+        self, child: Child, message: protocol.FromChild, handles: Sequence[Handle]
+    ) -> None:
         assert self.launch
-        return self.launch.backend, self.launch.is_local
-
-    def on_message(self, message: Message, handles: Sequence[Handle]) -> None:
-        assert self.launch
-        kind = message[0]
-        if kind == "lingering":
-            self.lingers = True
-            self._driver.call_at(time.monotonic() + _LINGER, self.release)
-            self.launch.review()
-        elif kind in ("returned", "raised"):
-            try:
-                self._take_outcome(*message)
-            except Exception as error:
-                self._fail(error, time.time())
-        else:
-            super().on_message(message, handles)
-
-    def release(self) -> None:
-        assert self.link
-        if self.exitcode is None:
-            self.link.send(("leave",))
-
-    def _take_outcome(self, kind: str, packed: Any, definitions: Any = None, at: float = 0) -> None:
-        if kind == "returned":
-            self.result = parcels.unpack_parcel(packed, "its result")
-            return
-        _held = parcels.receive_definitions(definitions)
-        error = failures.unpack_failure(packed)
-        if not (self.stopped and isinstance(error, KeyboardInterrupt)):
-            self._fail(error, at)
+        match message:
+            case protocol.Lingering():
+                self.lingers = True
+                child.call_at(time.monotonic() + _LINGER, _release)
+                self.launch.review()
+            case protocol.Returned():
+                try:
+                    self.result = outcomes.value_of(message, "its result")
+                except Exception as error:
+                    self._fail(error, time.time())
+            case protocol.Raised():
+                raised = outcomes.error_of(message)
+                if not (child.is_leaving and isinstance(raised, KeyboardInterrupt)):
+                    self._fail(raised, message.time)
+            case _:
+                super().on_message(child, message, handles)
 
     def _fail(self, error: BaseException, at: float) -> None:
         self.raised, self.failed_at, self.error = error, at, diagnose.summarize(error)
 
-    def on_exit(self, exitcode: int | None) -> None:
+    def on_exit(self, child: Child) -> None:
         launch, self.launch = self.launch, None
         self.failed_at = self.failed_at or time.time()
-        super().on_exit(exitcode or 1 if self.raised else exitcode)
+        if self.raised:
+            child.exitcode = child.exitcode or 1
+        super().on_exit(child)
         assert launch
         launch.review()
 
@@ -95,8 +90,8 @@ class _Rank(Child):
         return self.raised is not None and bool(_ECHO.search(self.error or ""))
 
     def exception(self) -> Exception:
-        index, pid, code = self.profile.index, self.pid or 0, self.exitcode or 0
-        where = f" on {self.link.host}" if self.link and self.link.host else ""
+        index, pid, code = self.child.profile.index, self.pid or 0, self.exitcode or 0
+        where = self.child.where
         if self.raised:
             text = f"Process {index}{where} terminated with the following error: {self.error}"
             error = ProcessRaisedException(text, index, pid)
@@ -109,6 +104,10 @@ class _Rank(Child):
         return ProcessExitedException(text, index, pid, code, name)
 
 
+def _release(child: Child) -> None:
+    child.send(protocol.Stop())
+
+
 class _Launch:
     """What the ranks of one call have in common."""
 
@@ -116,7 +115,9 @@ class _Launch:
         self, name: str, transport: Transport, backend: str | None, is_local: bool
     ) -> None:
         self.name = name
-        self.crew = Crew(f"spawn({name})", "spawn")
+        self.supervisor = Supervisor(f"spawn({name})")
+        self.route = Route()
+        self.job = JobRecord(name, "spawn", True, self.route.cell, Parameters())
         self.transport: Transport | None = transport
         self.backend = backend
         self.is_local = is_local
@@ -125,10 +126,10 @@ class _Launch:
 
     def review(self) -> None:
         """In the driver's thread: release the ranks once all are done, and then the transport."""
-        living = [rank for rank in self.ranks if rank.link and rank.exitcode is None]
+        living = [rank for rank in self.ranks if hasattr(rank, "child") and rank.exitcode is None]
         if self.all_started and all(rank.lingers for rank in living):
             for rank in living:
-                rank.release()
+                _release(rank.child)
             if self.transport and not living:
                 self.transport.close()
                 self.transport = None
@@ -142,23 +143,23 @@ class _RankProcess(multiprocessing_internals.StartedBy):
     """A rank as an entry of `ProcessContext.processes` and of `active_children()`."""
 
     def __init__(self, rank: _Rank, daemon: bool) -> None:
-        super().__init__(name=rank.profile.name, daemon=daemon)
+        super().__init__(name=rank.child.profile.name, daemon=daemon)
         self._rank = rank
         self.start()
 
-    def _launch(self) -> Child:
+    def _launch(self) -> Popen:
         return self._rank
 
 
 class ProcessContext(TorchContext):
     """Running ranks, from `spawn(..., join=False)`."""
 
-    def __init__(self, ranks: list[_Rank], crew: Crew, daemon: bool) -> None:
+    def __init__(self, ranks: list[_Rank], launch: _Launch, daemon: bool) -> None:
         super().__init__([_RankProcess(rank, daemon) for rank in ranks], [])
         self._ranks = ranks
-        self._crew = crew
-        self.status = crew.status
-        self.cancel = crew.cancel
+        self._job = launch.job
+        self.status = launch.supervisor.status
+        self.cancel = launch.supervisor.cancel
 
     @property
     def results(self) -> list[Any]:
@@ -173,7 +174,7 @@ class ProcessContext(TorchContext):
         If one has failed, this stops the others and raises its error. They get `grace_period`
         seconds to end by themselves, and as long again between SIGTERM and SIGKILL.
         """
-        self._crew.blocking = True
+        self._job.background = False
         try:
             if self.sentinels and not any(rank.exitcode for rank in self._ranks):
                 multiprocessing.connection.wait(self.sentinels, timeout)
@@ -183,21 +184,23 @@ class ProcessContext(TorchContext):
             if any(rank.exitcode for rank in self._ranks):
                 raise self._stop_after_failure(grace_period)
         finally:
-            self._crew.blocking = False
+            self._job.background = True
         return not self.sentinels
 
     def _stop_after_failure(self, grace: float | None) -> Exception:
         only_echoes = all(rank.is_echo for rank in self._ranks if rank.exitcode)
-        patience = grace if grace is not None else GRACE if only_echoes else 0
+        patience = grace if grace is not None else _ECHO_SECONDS if only_echoes else 0
         deadline = time.monotonic() + patience
         for rank in self._ranks:
             rank.wait(deadline - time.monotonic())
         for rank in self._ranks:
-            rank.stop(grace=GRACE if grace is None else grace)
+            driver.current().call(
+                rank.child.stop, signal.SIGTERM, GRACE_SECONDS if grace is None else grace
+            )
         for each in self.processes:
             each.join()
         failed = [rank for rank in self._ranks if rank.exitcode]
-        return min(failed, key=lambda r: (not r.failed, r.is_echo, r.failed_at)).exception()
+        return min(failed, key=lambda r: (not r.error, r.is_echo, r.failed_at)).exception()
 
 
 def spawn(
@@ -234,8 +237,8 @@ def spawn(
     if isinstance(args, torch.Tensor | str):
         raise TypeError(f"args must be a tuple, as in args=(x,), not a {type(args).__name__}")
     transport = transport_for(cluster)
-    launch = _Launch(process.name_of(fn), transport, backend, cluster is None)
-    crew = launch.crew
+    launch = _Launch(name_of(fn), transport, backend, cluster is None)
+    supervisor = launch.supervisor
     try:
         nprocs = transport.check_size("nprocs", nprocs)
         _check_backend(backend, nprocs, launch.is_local)
@@ -244,12 +247,12 @@ def spawn(
         transport.vet(work)
         _start_ranks(launch, transport, nprocs, work, start_method)
         del work
-        crew.blocking = join
-        widgets.watch(crew, show)
+        launch.job.background = not join
+        widgets.watch(supervisor, show)
         process.end_with_the_notebook()
         for rank in launch.ranks:
-            rank.wait_until_begun()
-        context = ProcessContext(launch.ranks, crew, daemon)
+            rank.wait_until_started()
+        context = ProcessContext(launch.ranks, launch, daemon)
     except BaseException:
         for rank in launch.ranks:
             rank.kill()
@@ -262,7 +265,7 @@ def spawn(
         while not context.join():
             pass
     except KeyboardInterrupt:
-        crew.interrupt()
+        supervisor.interrupt()
         raise
     return context.results
 
@@ -290,14 +293,17 @@ def _start_ranks(
         starter = process.local_starter(method)
     else:
         places, starter = transport.place_ranks(nprocs), transport.start
-    route = Route()
+    seed = draw_seed()
     for index, place in enumerate(places):
         variables = {"RANK": str(index), "WORLD_SIZE": str(nprocs), **place}
         device = f"cuda:{place['LOCAL_RANK']}" if launch.backend == "nccl" else "cpu"
         threads = transport.threads_each(nprocs)
-        profile = Profile(f"Rank-{index}", index, nprocs, threads, device, (*variables.items(),))
-        launch.ranks.append(rank := _Rank(profile, route, launch))
-        rank.start(starter, "mpnb._child.process:run_rank", work, *listeners)
+        name, pairs = f"Rank-{index}", (*variables.items(),)
+        profile = protocol.Profile(name, index, nprocs, threads, (seed, index), device, pairs)
+        launch.ranks.append(rank := _Rank(launch))
+        rank.start(profile, "mpnb._child.process:run_rank", launch.route, starter, work)
+        group = protocol.JoinGroup(launch.backend, launch.is_local)
+        driver.current().run(rank.child.send, group, listeners[:])
         listeners.clear()
 
 

@@ -7,16 +7,16 @@ import os
 import pkgutil
 import sys
 import types
-from collections.abc import Sequence
 from typing import NoReturn
 
-from mpnb._child import groups, output, parent, profile
+from mpnb._child import groups, output, parent, profile, signals
 from mpnb._compat import stdlib_internals
 from mpnb._compat.multiprocessing_internals import fork_by_default
 from mpnb._notebook import environment, parcels
 from mpnb._os import record, segments
 from mpnb._os.handles import Handle
-from mpnb._pickling import definitions, failures
+from mpnb._pickling import definitions, encoder, failures
+from mpnb._protocol import Start
 
 
 def main(handles: list[Handle]) -> NoReturn:
@@ -66,22 +66,20 @@ def _run(handles: list[Handle]) -> int:
     definitions.main_namespace()["__builtins__"] = sys.modules["builtins"]
     parcels.is_child = True
 
-    (_, entry, fields, authkey, in_kernel), _ = link.receive()
-    who = profile.Profile(*fields)
-    if in_kernel:
+    start, _ = link.expect(Start)
+    who = start.profile
+    if start.in_kernel:
         who = who._replace(variables=(*who.variables, output.FIGURES))
+    if start.is_remote:
+        encoder.parent_is_remote = True
+        environment.run_on_another_host()
     profile.adopt(who)
-    stdlib_internals.become_process(who.name, (who.index + 1,), authkey)
-    profile.seed_everything()
+    stdlib_internals.become_process(who.name, (who.index + 1,), start.authkey)
+    signals.answer_probes()
     groups.protect()
     fork_by_default()
-    output.route_rich_output(in_kernel)
-    return int(pkgutil.resolve_name(entry)(link))
-
-
-def apply_environment(payload: bytes, handles: Sequence[Handle]) -> None:
-    environment.apply(payload, handles)
-    profile.pin_variables()
+    output.route_rich_output(start.in_kernel)
+    return int(pkgutil.resolve_name(start.entry)(link))
 
 
 def exit_code(request: SystemExit) -> int:

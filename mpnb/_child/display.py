@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from mpnb._child import parent
+from mpnb._protocol import ClearOutput, Display
 
 
 def display(*objects: Any, raw: bool = False, display_id: Any = None, **options: Any) -> Any:
@@ -35,11 +36,11 @@ def publish_display_data(data: dict[str, Any], metadata: Any = None, **options: 
     # A widget's model lives here, where no browser can reach it.
     data = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}
     bundle = json.dumps([data, metadata, options], default=_jsonable)
-    _send(("display", bundle))
+    _send(Display(bundle))
 
 
 def clear_output(wait: bool = False) -> None:
-    _send(("clear", wait))
+    _send(ClearOutput(wait))
 
 
 def take_over(module: ModuleType) -> None:
@@ -57,7 +58,7 @@ def _jsonable(value: Any) -> str:
     return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
-def _send(message: tuple[Any, ...]) -> None:
+def _send(message: Display | ClearOutput) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     if parent.current:

@@ -15,6 +15,7 @@ from mpnb._child import profile
 from mpnb._child.parent import Parent
 from mpnb._compat import multiprocessing_internals
 from mpnb._os.handles import Handle
+from mpnb._protocol import Lingering
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -55,7 +56,7 @@ def join(backend: str) -> None:
 def wait_for_the_others(link: Parent) -> None:
     """Stay until the parent says to leave: other ranks may still need our sockets."""
     if _groups:
-        link.send(("lingering",))
+        link.send(Lingering())
         with contextlib.suppress(KeyboardInterrupt):
             link.receive()
 

@@ -16,6 +16,7 @@ from mpnb._notebook import imports
 from mpnb._os import system
 from mpnb._os.handles import Handle, libc
 from mpnb._pickling.encoder import ATOMS
+from mpnb._protocol import Log, Text
 
 FIGURES = ("MPLBACKEND", "module://mpnb._child.figures")
 
@@ -36,7 +37,7 @@ class _ToParent(io.RawIOBase):
     def write(self, data: Any) -> int:
         if parent.current is None:
             return os.write(self.fd, data)
-        parent.current.send(("text", self.fd, bytes(data)))
+        parent.current.send(Text(self.fd, bytes(data)))
         return len(data)
 
 
@@ -54,7 +55,7 @@ class _LogToParent(logging.Handler):
                 for name, value in vars(record).items()
             }
             fields.update(msg=record.message, args=None, exc_info=None)
-            parent.current.send(("log", fields, self._handled_by(record.name)))
+            parent.current.send(Log(fields, self._handled_by(record.name)))
         except Exception:
             self.handleError(record)
 

@@ -2,22 +2,22 @@
 
 import importlib
 
-from mpnb._child import groups, profile
+from mpnb._child import groups
 from mpnb._notebook import settings
 
 for module in (
     "numpy.random",
+    "threadpoolctl",
     "torch.nn.parallel",
     "mpnb._pickling.arrays",
     "mpnb._pickling.models",
     "mpnb._child.bootstrap",
     "mpnb._child.process",
-    "mpnb._child.tasks",
+    "mpnb._child.worker",
     "mpnb.launch",
     "mpnb.processes.context",
 ):
     importlib.import_module(module)
 
 groups.protect()
-profile.thread_pools()
 settings.torch_settings()

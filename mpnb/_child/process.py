@@ -1,15 +1,14 @@
 """What a `Process` and a rank run."""
 
-import signal
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
-from mpnb._child import bootstrap, gpu, groups, profile, reporting
+from mpnb import _protocol as protocol
+from mpnb._child import gpu, groups, outcomes, profile, reporting
 from mpnb._child.parent import Parent
 from mpnb._compat import multiprocessing_internals
-from mpnb._notebook import parcels
+from mpnb._notebook import environment
 from mpnb._notebook.restore import Restored
 from mpnb._pickling import diagnose, failures
 from mpnb._pickling.encoder import Encoder, Travel
@@ -19,14 +18,13 @@ _definitions: list[Any] = []  # Of the work, which may use them until the proces
 
 def _load(link: Parent) -> Any:
     """The work. Its descriptors are let go, so that closing a connection really closes it."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # The notebook may ignore it.
-    (_, payload), handles = link.receive()
-    bootstrap.apply_environment(payload, handles)
+    surroundings, handles = link.expect(protocol.SetEnvironment)
+    environment.apply(surroundings.payload, handles, setup=True)
     profile.select_device()
-    (_, payload), handles = link.receive()
-    restored = Restored(payload)
+    work, handles = link.expect(protocol.RunProcess)
+    restored = Restored(work.payload)
     _definitions.append(restored.definitions)
-    link.send(("loaded",))
+    link.send(protocol.Ready())
     return restored.root
 
 
@@ -34,9 +32,8 @@ def run_process(link: Parent) -> int:
     try:
         process = _load(link)
     except Exception as error:
-        link.send(("error", diagnose.summarize(error)))
+        link.send(protocol.ProcessFailed(diagnose.summarize(error)))
         raise
-    link.receive()
 
     def run() -> None:
         del process.run
@@ -48,7 +45,7 @@ def run_process(link: Parent) -> int:
         except KeyboardInterrupt:
             raise SystemExit(1) from None  # The notebook shows its own.
         except BaseException as error:
-            link.send(("error", diagnose.summarize(error)))
+            link.send(protocol.ProcessFailed(diagnose.summarize(error)))
             sys.stderr.write(f"Process {process.name}:\n{failures.format_failure(error)}")
             raise SystemExit(1) from None
         finally:
@@ -63,23 +60,21 @@ def run_rank(link: Parent) -> int:
     encoder = Encoder(Travel.RETURNED)
     try:
         result = _rank(link, *_load(link))
-        parcel = parcels.pack_parcel(encoder, result, "it returned a value", diagnose.PLAIN_DATA)
+        returned = outcomes.returned(encoder, result, "it returned a value")
     except SystemExit:
         raise
     except BaseException as error:
-        when = time.time()
-        failure = failures.pack_failure(encoder, error)
-        report = "raised", failure, parcels.definitions_of(encoder), when
-        link.send(report, list(encoder.handles.values()))
+        raised = outcomes.raised(encoder, error)
+        link.send(raised, list(encoder.handles.values()))
         return 1
-    link.send(("returned", parcel), list(encoder.handles.values()))
+    link.send(returned, list(encoder.handles.values()))
     multiprocessing_internals.wait_for_threads()
     groups.wait_for_the_others(link)
     return 0
 
 
 def _rank(link: Parent, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    (_, backend, single_machine), listeners = link.receive()
+    (backend, single_machine), listeners = link.expect(protocol.JoinGroup)
     groups.expect(single_machine, listeners)
     if backend:
         groups.join(backend)

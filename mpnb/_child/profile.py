@@ -1,26 +1,21 @@
 """Who a child is, and the share of the machine that it gets."""
 
-import functools
-import os
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING
 
+from mpnb._notebook import environment
 from mpnb._os.forkserver import THREAD_VARIABLES
+from mpnb._protocol import Profile
 
 if TYPE_CHECKING:
     import torch
 
 
-class Profile(NamedTuple):
-    """What a parent decides about a child."""
-
-    name: str
-    index: int  # type: ignore[assignment]
-    count: int  # type: ignore[assignment]
-    threads: int
-    device: str = "cpu"
-    variables: tuple[tuple[str, str], ...] = ()  # Set on top of the notebook's environment.
+_THREAD_VARIABLES = (
+    *THREAD_VARIABLES,
+    *("NUMEXPR_NUM_THREADS", "POLARS_MAX_THREADS", "RAYON_NUM_THREADS", "LOKY_MAX_CPU_COUNT"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +28,7 @@ class Worker:
 
 
 current: Profile | None = None
+_own_stream = random.Random()
 
 
 def worker() -> Worker:
@@ -46,30 +42,22 @@ def worker() -> Worker:
 
 def adopt(profile: Profile) -> None:
     global current
-    threads_before = current.threads if current else 1  # The fork server starts with one.
-    if current:
-        thread_pools.cache_clear()  # Tasks may have loaded more libraries.
-    current = profile
-    pin_variables()
-    if profile.threads != threads_before:
+    current = profile._replace(threads=1)  # As the fork server has.
+    resize(profile.count, profile.threads)
+    _own_stream.seed(seed_everything(profile.seed))
+
+
+def resize(count: int, threads: int) -> None:
+    global current
+    assert current
+    environment.pin(dict.fromkeys(_THREAD_VARIABLES, str(threads)) | dict(current.variables))
+    if threads != current.threads:
+        import threadpoolctl
         import torch
 
-        torch.set_num_threads(profile.threads)
-        thread_pools().limit(limits=profile.threads)
-
-
-@functools.cache
-def thread_pools() -> Any:
-    """The OpenMP and BLAS libraries. Finding them is slow, so the fork server does it."""
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController()
-
-
-def pin_variables() -> None:
-    if current:
-        os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(current.threads)))
-        os.environ.update(current.variables)
+        torch.set_num_threads(threads)
+        threadpoolctl.threadpool_limits(threads)
+    current = current._replace(count=count, threads=threads)
 
 
 def select_device() -> None:
@@ -79,14 +67,19 @@ def select_device() -> None:
         torch.cuda.set_device(current.device)
 
 
-def seed_everything(*entropy: int) -> None:
-    """Seed `random`, NumPy and torch from these numbers, or with none, at random."""
+def seed_everything(entropy: tuple[int, ...]) -> int:
+    """Seed `random`, NumPy and torch from these numbers. Returns a seed for other generators."""
     import numpy
     import torch
 
-    random.seed(repr(entropy) if entropy else None)
+    random.seed(repr(entropy))
     numpy.random.seed([random.getrandbits(32) for _ in range(2)])
     seed = random.getrandbits(63)
     torch.default_generator.manual_seed(seed)
-    if entropy and torch.backends.cuda.is_built():  # Unseeded, each process draws its own.
+    if torch.backends.cuda.is_built():
         torch.cuda.manual_seed_all(seed)
+    return seed + 1
+
+
+def seed_afresh() -> None:
+    seed_everything((_own_stream.getrandbits(64),))

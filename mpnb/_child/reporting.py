@@ -1,5 +1,6 @@
 """`track` and `report`: what a task tells the live view."""
 
+import collections
 import itertools
 import math
 import operator
@@ -9,6 +10,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from mpnb._child import parent
+from mpnb._os import record
+from mpnb._protocol import Progress, Report
+from mpnb.status import Track
 
 T = TypeVar("T")
 
@@ -16,8 +20,9 @@ _INTERVAL = 0.1
 _POINTS_PER_MESSAGE = 32
 
 _bar_ids = itertools.count()
-_points: dict[str, list[tuple[float, float]]] = {}
-_lock = threading.Lock()
+_points: dict[tuple[int, str], list[tuple[int, float]]] = {}  # By item and name.
+_steps: collections.Counter[tuple[int, str]] = collections.Counter()
+_lock = threading.RLock()
 _timer: threading.Timer | None = None
 
 
@@ -36,24 +41,25 @@ def track(iterable: Iterable[T], label: str = "", total: int | None = None) -> I
     try:
         for done, item in enumerate(iterable):
             if (now := time.monotonic()) >= due:
-                link.send(("track", bar, (str(label), done, total and int(total))))
+                link.send(Progress(bar, Track(str(label), done, total and int(total))))
                 due = now + _INTERVAL
             yield item
     finally:
         if due and link is parent.current:
-            link.send(("track", bar, None))
+            link.send(Progress(bar, None))
 
 
 def report(**numbers: Any) -> None:
-    """Add a point to each named curve of this worker, as in `report(loss=loss)`."""
+    """Add a point to each named curve of this item, as in `report(loss=loss)`."""
     global _timer
-    now = time.monotonic()
     values = {name: _number(name, value) for name, value in numbers.items()}
     if parent.current is None:
         return
     with _lock:
         for name, value in values.items():
-            _points.setdefault(name, []).append((now, value))
+            key = parent.current.record[record.POSITION], name
+            _points.setdefault(key, []).append((_steps[key], value))
+            _steps[key] += 1
         if _timer is None:
             _timer = threading.Timer(_INTERVAL, _send_later)
             _timer.name, _timer.daemon = "mpnb-report", True
@@ -74,19 +80,17 @@ def _send_later() -> None:
     flush()
 
 
-def flush() -> None:
-    if not _points or parent.current is None:
+def flush(finished: bool = False) -> None:
+    """`finished` says that the items which have reported so far are over."""
+    if not _steps or parent.current is None:
         return
     with _lock:
-        now = time.monotonic()
-        # As ages, since the parent's clock may be another machine's; and thinned from the end.
-        curves = {
-            name: [(now - at, value) for at, value in _thinned(points)]
-            for name, points in _points.items()
-        }
-        _points.clear()
-        parent.current.send(("report", curves))
+        if _points:
+            parent.current.send(Report({key: _thinned(points) for key, points in _points.items()}))
+            _points.clear()
+        if finished:
+            _steps.clear()
 
 
-def _thinned(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
+def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
     return points[:: -math.ceil(len(points) / _POINTS_PER_MESSAGE)][::-1]

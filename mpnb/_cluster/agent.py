@@ -7,16 +7,17 @@ import stat
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 from distributed.comm.core import Comm
 
-from mpnb._child.profile import Profile
-from mpnb._cluster.files import Mirror, Name, Whereabouts
+from mpnb import _protocol as protocol
+from mpnb._cluster import events
+from mpnb._cluster.events import Name
+from mpnb._cluster.files import Mirror
 from mpnb._cluster.line import Line, pieces
 from mpnb._os import record
-from mpnb._os.channel import Message
 from mpnb._os.handles import Block, Handle
 from mpnb._pickling import diagnose
 from mpnb._runtime import driver, outbox
@@ -25,7 +26,7 @@ from mpnb._runtime.link import LocalLink
 OPERATION = "mpnb-agent"
 GREETINGS = 3  # The quickest of them gives the round trip.
 # BATCH comes first, since a child writes it last.
-RECORD_FIELDS = record.BATCH, record.POSITION, record.EXIT, record.GPU_BYTES
+_RECORD_FIELDS = record.BATCH, record.POSITION, record.EXIT, record.GPU_BYTES
 
 _REPORT_SECONDS = 0.05
 
@@ -37,7 +38,7 @@ def install(dask_worker: Any) -> tuple[str, str | None]:
         for _ in range(GREETINGS):
             await comm.read()
             await comm.write(dask_worker.id)
-        line = Line(comm)
+        line: Line[events.FromAgent] = Line(comm)
         agent = Agent(line)
         try:
             await line.run(agent)
@@ -67,57 +68,39 @@ def free_port(host: str) -> int:
 class Agent:
     """Serves one line, in the driver's thread. When the line ends, its children are killed."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Line[events.FromAgent]) -> None:
         self.line = line
-        self.children: dict[int, _Child] = {}
+        self.children: dict[int, _Relay] = {}
         self._mirrors: dict[int, Mirror] = {}
         self._reporting = False
 
-    def on_start(self, number: int, entry: str, profile: Any, in_kernel: bool) -> None:
+    def on_event(self, event: events.ToAgent, data: memoryview) -> None:
+        match event:
+            case events.StartChild(number, start):
+                self._start(number, start)
+            case events.Expect(key, size, extents):
+                self._mirrors.setdefault(key, Mirror(key, size)).missing |= extents
+            case events.BlockPiece(name, offset):
+                self._mirrors[name[0]].write(offset, data)
+                if offset + len(data) == name[1] + name[2]:
+                    self._arrived(name)
+            case events.Borrow(name, whereabouts):
+                if self._mirrors[name[0]].borrow(whereabouts, *name[1:]):
+                    self._arrived(name)
+                else:
+                    self.line.send(events.CannotBorrow(name))
+            case events.Free(key):
+                del self._mirrors[key]
+            case _ if relay := self.children.get(event.number):
+                relay.obey(event, self._mirrors)
+
+    def _start(self, number: int, start: protocol.Start) -> None:
         try:
-            self.children[number] = _Child(self, number, entry, Profile(*profile), in_kernel)
+            self.children[number] = _Relay(self, number, start)
         except Exception as error:
-            self.line.send("exit", number, None, diagnose.summarize(error))
+            self.line.send(events.Exited(number, None, diagnose.summarize(error)))
         if not self._reporting:
             self._report()
-
-    def on_send(
-        self, number: int, message: Message, keys: list[int], spilled: dict[int, Name]
-    ) -> None:
-        if child := self.children.get(number):
-            mirrors = [self._mirrors[key] for key in keys]
-            fields = {at: (self._mirrors[name[0]], *name[1:]) for at, name in spilled.items()}
-            child.waiting.append(_Letter(message, mirrors, fields))
-            child.deliver()
-
-    def on_control(self, number: int, message: Message) -> None:
-        if child := self.children.get(number):
-            child.link.send_control(message)
-
-    def on_signal(self, number: int, signal_number: int) -> None:
-        if child := self.children.get(number):
-            child.link.signal(signal_number)
-
-    def on_kill(self, number: int) -> None:
-        if child := self.children.get(number):
-            child.link.kill()
-
-    def on_expect(self, key: int, size: int, extents: set[tuple[int, int]]) -> None:
-        self._mirrors.setdefault(key, Mirror(key, size)).missing |= extents
-
-    def on_piece(self, name: Name, offset: int, data: memoryview) -> None:
-        self._mirrors[name[0]].write(offset, data)
-        if offset + len(data) == name[1] + name[2]:
-            self._arrived(name)
-
-    def on_borrow(self, name: Name, whereabouts: Whereabouts) -> None:
-        if self._mirrors[name[0]].borrow(whereabouts, *name[1:]):
-            self._arrived(name)
-        else:
-            self.line.send("missing", name)
-
-    def on_free(self, key: int) -> None:
-        del self._mirrors[key]
 
     def close(self) -> None:
         for child in self.children.values():
@@ -126,12 +109,14 @@ class Agent:
         self._mirrors.clear()
 
     def crashed(self, error: BaseException) -> None:
-        self.line.send("failed", diagnose.summarize(error))  # The notebook then ends the line.
+        self.line.send(
+            events.AgentFailed(diagnose.summarize(error))
+        )  # The notebook then ends the line.
 
     def _arrived(self, name: Name) -> None:
         mirror = self._mirrors[name[0]]
         mirror.missing.remove(name[1:])
-        self.line.send("stored", name, mirror.whereabouts())
+        self.line.send(events.Stored(name, mirror.whereabouts()))
         for child in self.children.values():
             child.deliver()
 
@@ -144,47 +129,47 @@ class Agent:
             child.pause(child.paused and self.line.is_congested())
 
 
-class _Letter(NamedTuple):
-    """A message for a child, which waits until the blocks that it may name have arrived."""
+class _Relay:
+    """Stands for the notebook on one child's link."""
 
-    message: Message
-    mirrors: list[Mirror]
-    spilled: dict[int, tuple[Mirror, int, int]]  # Fields of the message that came as blocks.
-
-    def is_ready(self) -> bool:
-        needed = [*self.mirrors, *(mirror for mirror, _, _ in self.spilled.values())]
-        return not any(mirror.missing for mirror in needed)
-
-    def whole_message(self) -> Message:
-        fields = list(self.message)
-        for at, (mirror, offset, nbytes) in self.spilled.items():
-            fields[at] = bytes(Block(mirror.file, offset, nbytes).shared_view())
-        return tuple(fields)
-
-
-class _Child:
-    def __init__(
-        self, agent: Agent, number: int, entry: str, profile: Profile, in_kernel: bool
-    ) -> None:
+    def __init__(self, agent: Agent, number: int, start: protocol.Start) -> None:
         self._agent = agent
         self._line = agent.line
         self._number = number
-        self._record: tuple[int, ...] = ()
-        self.waiting: deque[_Letter] = deque()
+        self._record: dict[int, int] = {}
+        # Messages wait here, with their files by key, until the blocks that they name have arrived.
+        self.waiting: deque[tuple[events.Forward, dict[int, Mirror]]] = deque()
         self.paused = False
-        self.link = LocalLink(self, "mpnb._child.remote:serve", profile, in_kernel)
-        self.link.send(("entry", entry))
+        self.link = LocalLink(self, start._replace(is_remote=True))
+
+    def obey(self, event: events.AboutChild, mirrors: dict[int, Mirror]) -> None:
+        match event:
+            case events.Forward(keys=keys, payload=payload):
+                needed = [*keys, payload[0]] if payload else keys
+                self.waiting.append((event, {key: mirrors[key] for key in needed}))
+                self.deliver()
+            case events.ForwardControl(message=message):
+                self.link.send_control(message)
+            case events.Signal(signal=number):
+                self.link.signal(number)
+            case events.Kill():
+                self.link.kill()
 
     def deliver(self) -> None:
-        while self.waiting and self.waiting[0].is_ready():
-            letter = self.waiting.popleft()
-            self.link.send(letter.whole_message(), [mirror.file for mirror in letter.mirrors])
+        while self.waiting and not any(each.missing for each in self.waiting[0][1].values()):
+            event, mirrors = self.waiting.popleft()
+            message: Any = event.message
+            if event.payload:
+                key, offset, nbytes = event.payload
+                block = Block(mirrors[key].file, offset, nbytes)
+                message = message._replace(payload=bytes(block.shared_view()))
+            self.link.send(message, [mirrors[key].file for key in event.keys])
 
     def report(self) -> None:
-        numbers = tuple(map(self.link.read_record, RECORD_FIELDS))
+        numbers = {field: self.link.read_record(field) for field in _RECORD_FIELDS}
         if numbers != self._record:
             self._record = numbers
-            self._line.send("record", self._number, numbers)
+            self._line.send(events.RecordChanged(self._number, numbers))
 
     def pause(self, paused: bool) -> None:
         """A child that prints faster than the network carries must wait, as on a full pipe."""
@@ -193,11 +178,12 @@ class _Child:
             self.link.signal(signal.SIGSTOP if paused else signal.SIGCONT)
 
     def on_started(self) -> None:
-        self._line.send("started", self._number, self.link.pid)
+        assert self.link.pid
+        self._line.send(events.Started(self._number, self.link.pid))
 
-    def on_message(self, message: Message, handles: Sequence[Handle]) -> None:
-        if message[0] == "letters":  # A queue's backlog, whose readers are on this host.
-            outbox.adopt(message[1], handles)
+    def on_message(self, message: protocol.FromChild, handles: Sequence[Handle]) -> None:
+        if isinstance(message, protocol.QueueBacklog):  # Its readers are on this host.
+            outbox.adopt(message, handles)
             return
         if self._line.is_congested():
             self.pause(True)
@@ -206,14 +192,14 @@ class _Child:
             file = os.fstat(handle.fd)
             if stat.S_ISREG(file.st_mode):
                 for offset, data in pieces(Block(handle, 0, file.st_size)):
-                    self._line.send("piece", handle.key, file.st_size, offset, data=data)
-        self._line.send("message", self._number, message)
+                    self._line.send(events.FilePiece(handle.key, file.st_size, offset), data=data)
+        self._line.send(events.Relayed(self._number, message))
 
     def on_exit(self, exitcode: int | None) -> None:
         self.report()
         del self._agent.children[self._number]
         self.waiting.clear()
-        self._line.send("exit", self._number, exitcode, self.link.trouble)
+        self._line.send(events.Exited(self._number, exitcode, self.link.trouble))
 
     def crashed(self, error: BaseException) -> None:
         self._agent.crashed(error)

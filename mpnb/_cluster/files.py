@@ -10,13 +10,12 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+from mpnb._cluster import events
+from mpnb._cluster.events import Name, Whereabouts
 from mpnb._cluster.line import Line, pieces
 from mpnb._os import system
 from mpnb._os.handles import Block, Handle
 from mpnb._runtime import driver
-
-Name = tuple[int, int, int]  # A block's key, offset and size.
-Whereabouts = tuple[str, int, int]  # A path to a mirror, and its device and inode.
 
 _CHECK_MEMORY_FROM = 16 << 20
 
@@ -33,16 +32,16 @@ class Excerpt(Handle):
         pass
 
 
-class Stock:
+class HostFiles:
     """The notebook's account of what one Dask worker holds. It runs in the driver's thread."""
 
-    def __init__(self, line: Line, neighbours: list["Stock"]) -> None:
+    def __init__(self, line: Line[events.ToAgent], neighbours: list["HostFiles"]) -> None:
         self._line = line
-        self._neighbours = neighbours  # The stocks of one host, this among them.
+        self._neighbours = neighbours  # Those of one host, this among them.
         self._announced: dict[int, set[tuple[int, int]]] = {}
         self._whereabouts: dict[int, Whereabouts] = {}
         self._unconfirmed: dict[Name, Block] = {}
-        self._under_way: dict[Name, list[Stock]] = {}  # With the neighbours that wait for it.
+        self._under_way: dict[Name, list[HostFiles]] = {}  # With the neighbours that wait for it.
         self._watches: dict[int, weakref.finalize[Any, Handle]] = {}
         neighbours.append(self)
 
@@ -61,7 +60,7 @@ class Stock:
                 self._watches[file.key] = watch
             if new := set(handle.sealed) - self._announced[file.key]:
                 self._announced[file.key] |= new
-                self._line.send("expect", file.key, os.fstat(file.fd).st_size, new)
+                self._line.send(events.Expect(file.key, os.fstat(file.fd).st_size, new))
                 for extent in new:
                     block = Block(file, *extent)
                     self._unconfirmed[block.name] = block
@@ -77,7 +76,7 @@ class Stock:
     def transmit(self, name: Name) -> None:
         self._under_way[name] = []
         for offset, data in pieces(self._unconfirmed[name]):
-            self._line.send("piece", name, offset, data=data, patient=True)
+            self._line.send(events.BlockPiece(name, offset), data=data, patient=True)
 
     def close(self) -> None:
         self._neighbours.remove(self)
@@ -89,21 +88,21 @@ class Stock:
                 neighbour._supply(name)
 
     def _supply(self, name: Name) -> None:
-        if name not in self._unconfirmed:  # This stock was closed while it waited.
+        if name not in self._unconfirmed:  # This was closed while it waited.
             return
         for other in self._neighbours:
             if name in other._under_way:
                 other._under_way[name].append(self)
                 return
             if name[1:] in other._announced.get(name[0], ()) and name not in other._unconfirmed:
-                self._line.send("borrow", name, other._whereabouts[name[0]])
+                self._line.send(events.Borrow(name, other._whereabouts[name[0]]))
                 return
         self.transmit(name)
 
     def _free(self, key: int) -> None:
         del self._announced[key], self._watches[key]
         self._whereabouts.pop(key, None)
-        self._line.send("free", key)
+        self._line.send(events.Free(key))
 
 
 class Mirror:

@@ -11,7 +11,7 @@ import pickle
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 from distributed.comm.core import Comm
 from distributed.protocol.serialize import to_serialize
@@ -23,23 +23,26 @@ WINDOW_BYTES = 16 << 20
 _PIECE_BYTES = 2 << 20
 _COPY_BELOW = 1 << 16
 
+Sent = TypeVar("Sent")
+Received = TypeVar("Received", contravariant=True)
 Record = tuple[bytes, memoryview | None]  # A pickled event, and raw bytes that end it.
 
 
-class Receiver(Protocol):
-    """An event `(kind, *body)` becomes the call `on_<kind>(*body)`, in the driver's thread."""
+class Receiver(Protocol[Received]):
+    def on_event(self, event: Received, data: memoryview) -> None:
+        """In the driver's thread. `data` is empty but for a piece of a file."""
 
     def crashed(self, error: BaseException) -> None: ...
 
 
-class Line:
+class Line(Generic[Sent]):
     """Made and run in an event loop. The driver's thread sends."""
 
     def __init__(self, comm: Comm) -> None:
         self._comm = comm
         self._loop = asyncio.get_running_loop()
         self._driver = driver.current()
-        self._receiver: Receiver | None = None
+        self._receiver: Receiver[Any] | None = None
         self._urgent: deque[Record] = deque()
         self._patient: deque[Record] = deque()
         self._work = asyncio.Event()
@@ -50,7 +53,7 @@ class Line:
         self._consumed_here = self._reported = 0
         _comms.add(comm)
 
-    def send(self, *event: Any, data: memoryview | None = None, patient: bool = False) -> None:
+    def send(self, event: Sent, data: memoryview | None = None, patient: bool = False) -> None:
         """Events keep their order, except that others may overtake a `patient` one."""
         if not self.closed:
             pickled = pickle.dumps(event, 5)
@@ -61,7 +64,7 @@ class Line:
     def is_congested(self) -> bool:
         return self._events_queued - self._events_taken > WINDOW_BYTES
 
-    async def run(self, receiver: Receiver) -> None:
+    async def run(self, receiver: Receiver[Any]) -> None:
         """Carry events until the connection ends."""
         self._receiver = receiver
         writer = asyncio.create_task(self._write())
@@ -85,11 +88,11 @@ class Line:
         self._receiver.crashed(error)
 
     def _hand_over(self, records: Sequence[Record]) -> None:
+        assert self._receiver
         for pickled, data in records:
-            kind, *body = pickle.loads(pickled)
             self._consumed_here += _size(pickled, data)
             try:
-                getattr(self._receiver, f"on_{kind}")(*body, *(() if data is None else (data,)))
+                self._receiver.on_event(pickle.loads(pickled), data or memoryview(b""))
             except BaseException as error:  # The events after it may be for other children.
                 self.crashed(error)
         if self._owes_report():

@@ -5,14 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from mpnb._child.batch import Order
-from mpnb._child.profile import Profile
-from mpnb._cluster.agent import RECORD_FIELDS
+from mpnb import _protocol as protocol
+from mpnb._cluster import events
 from mpnb._cluster.cargo import Cargo
-from mpnb._cluster.files import Excerpt, Mirror, Name, Stock, Whereabouts
+from mpnb._cluster.files import Excerpt, HostFiles, Mirror
 from mpnb._cluster.line import Line
 from mpnb._os import record
-from mpnb._os.channel import Message
 from mpnb._os.handles import Handle
 from mpnb._runtime import driver
 from mpnb._runtime.link import Listener
@@ -36,20 +34,24 @@ class Peer:
     """One Dask worker, at the far end of a line."""
 
     def __init__(
-        self, place: Place, line: Line, neighbours: list[Stock], give_up: Callable[[str], None]
+        self,
+        place: Place,
+        line: Line[events.ToAgent],
+        neighbours: list[HostFiles],
+        give_up: Callable[[str], None],
     ) -> None:
         self.place = place
         self.line = line
-        self.stock = Stock(line, neighbours)
+        self.files = HostFiles(line, neighbours)
         self.links: dict[int, RemoteLink] = {}
         self.is_silent = False  # It has not confirmed a kill, so it is the last choice for a child.
         self._give_up = give_up
         self._failed = False
-        self._files: dict[int, Mirror] = {}  # They belong to the next message.
+        self._arriving: dict[int, Mirror] = {}  # They belong to the next message.
 
     def lose(self, why: str) -> None:
-        self.stock.close()
-        self._files.clear()
+        self.files.close()
+        self._arriving.clear()
         while self.links:
             self.links.popitem()[1].lose(why)
 
@@ -57,40 +59,37 @@ class Peer:
         for link in list(self.links.values()):
             link.crashed(error)
 
-    # The agent's events.
+    def on_event(self, event: events.FromAgent, data: memoryview) -> None:
+        match event:
+            case events.Relayed(number, message):
+                self._relay(number, message)
+            case events.RecordChanged(number, numbers) if number in self.links:
+                self.links[number].record = numbers
+            case events.FilePiece(key, size, offset):
+                try:
+                    self._arriving.setdefault(key, Mirror(key, size)).write(offset, data)
+                except (MemoryError, OSError) as error:
+                    self._fail(f"there is no room here for its results: {error}")
+            case events.Started(number, pid) if number in self.links:
+                self.links[number].started(pid)
+            case events.Exited(number, exitcode, trouble):
+                self.is_silent = False
+                if link := self.links.pop(number, None):
+                    link.end(exitcode, trouble)
+            case events.Stored(name, whereabouts):
+                self.files.confirm(name, whereabouts)
+            case events.CannotBorrow(name):
+                self.files.transmit(name)
+            case events.AgentFailed(problem):
+                self._fail(problem)
 
-    def on_started(self, number: int, pid: int) -> None:
-        if link := self.links.get(number):
-            link.started(pid)
-
-    def on_record(self, number: int, numbers: tuple[int, ...]) -> None:
-        if link := self.links.get(number):
-            link.record = dict(zip(RECORD_FIELDS, numbers, strict=True))
-
-    def on_piece(self, key: int, size: int, offset: int, data: memoryview) -> None:
-        try:
-            self._files.setdefault(key, Mirror(key, size)).write(offset, data)
-        except (MemoryError, OSError) as error:
-            self.on_failed(f"there is no room here for its results: {error}")
-
-    def on_message(self, number: int, message: Message) -> None:
-        files, self._files = self._files, {}
+    def _relay(self, number: int, message: protocol.FromChild) -> None:
+        files, self._arriving = self._arriving, {}
         if (link := self.links.get(number)) and link.listener and not self._failed:
             handles = [mirror.file.renamed(key) for key, mirror in files.items()]
             link.listener.on_message(message, handles)
 
-    def on_exit(self, number: int, exitcode: int | None, trouble: str) -> None:
-        self.is_silent = False
-        if link := self.links.pop(number, None):
-            link.end(exitcode, trouble)
-
-    def on_stored(self, name: Name, whereabouts: Whereabouts) -> None:
-        self.stock.confirm(name, whereabouts)
-
-    def on_missing(self, name: Name) -> None:
-        self.stock.transmit(name)
-
-    def on_failed(self, problem: str) -> None:
+    def _fail(self, problem: str) -> None:
         self._failed = True
         self._give_up(problem)
 
@@ -101,52 +100,48 @@ class RemoteLink:
     def __init__(
         self,
         listener: Listener,
-        entry: str,
-        profile: Profile,
-        in_kernel: bool,
-        choose: Callable[[Profile], Peer],
+        start: protocol.Start,
+        choose: Callable[[protocol.Profile], Peer],
         cargo: Cargo,
     ) -> None:
         self.pid: int | None = None
         self.host: str | None = None
         self.trouble = ""
         self.listener: Listener | None = listener
-        self.profile = profile
+        self.profile = start.profile
         self.record: dict[int, int] = {}
         self._number = next(_numbers)
-        self._start = entry, tuple(profile), in_kernel
+        self._start = start
         self._choose = choose
         self._cargo = cargo
         self._killed = False
-        self._before_start: list[tuple[Message, Sequence[Handle]]] = []
+        self._before_start: list[tuple[protocol.ToChild, Sequence[Handle]]] = []
         self._whole_batch: dict[int, int] = {}
         self._place()
 
-    def send(self, message: Message, handles: Sequence[Handle] = ()) -> None:
+    def send(self, message: protocol.ToChild, handles: Sequence[Handle] = ()) -> None:
         if self.listener is None:
             return
         if self.pid is None:
             self._before_start.append((message, handles))
-        if message[0] == "batch" and not self._peer.line.closed:
-            order = Order(*message[1:])
-            last = order.first + len(order.items) - 1
-            self._whole_batch = {record.BATCH: order.id, record.POSITION: last}
-        message, spilled = self._cargo.prepare(message)
-        stock = self._peer.stock
-        stock.provide(map(Excerpt, spilled.values()))
-        names = {at: block.name for at, block in spilled.items()}
-        self._peer.line.send("send", self._number, message, stock.provide(handles), names)
+        if isinstance(message, protocol.RunBatch) and not self._peer.line.closed:
+            last = message.first + len(message.items) - 1
+            self._whole_batch = {record.BATCH: message.id, record.POSITION: last}
+        files, (message, payload) = self._peer.files, self._cargo.spill(message)
+        files.provide([Excerpt(payload)] if payload else [])
+        keys, name = files.provide(handles), payload.name if payload else None
+        self._peer.line.send(events.Forward(self._number, message, keys, name))
 
-    def send_control(self, message: Message) -> None:
-        self._peer.line.send("control", self._number, message)
+    def send_control(self, message: protocol.Control) -> None:
+        self._peer.line.send(events.ForwardControl(self._number, message))
 
     def signal(self, number: int) -> None:
-        self._peer.line.send("signal", self._number, int(number))
+        self._peer.line.send(events.Signal(self._number, int(number)))
 
     def kill(self) -> None:
         if self.listener and not self._killed:
             self._killed = True
-            self._peer.line.send("kill", self._number)
+            self._peer.line.send(events.Kill(self._number))
             driver.current().call_at(time.monotonic() + _KILL_SECONDS, self._stop_waiting)
 
     def read_record(self, field: int) -> int:
@@ -179,7 +174,7 @@ class RemoteLink:
         self._peer = self._choose(self.profile)
         self._peer.links[self._number] = self
         self.host = self._peer.place.host
-        self._peer.line.send("start", self._number, *self._start)
+        self._peer.line.send(events.StartChild(self._number, self._start))
 
     def _move(self) -> bool:
         try:

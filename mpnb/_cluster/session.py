@@ -22,7 +22,7 @@ from distributed.comm.core import Comm, connect
 
 import mpnb
 from mpnb._cluster import agent, relay
-from mpnb._cluster.files import Stock
+from mpnb._cluster.files import HostFiles
 from mpnb._cluster.line import Line
 from mpnb._cluster.link import Peer, Place
 from mpnb._pickling import diagnose
@@ -48,7 +48,7 @@ class Session:
         self._patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         self._driver = driver.current()
         self._attendants: dict[str, asyncio.Task[None]] = {}
-        self._stocks: dict[str, list[Stock]] = collections.defaultdict(list)
+        self._stocks: dict[str, list[HostFiles]] = collections.defaultdict(list)
         self._scheduler_trouble = self._latest_trouble = ""
         self._opened: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._loop = asyncio.new_event_loop()

@@ -9,12 +9,12 @@ from distributed import Client
 
 from mpnb import _checks
 from mpnb._child.groups import LOOPBACK
-from mpnb._child.profile import Profile
 from mpnb._cluster import agent, cargo
 from mpnb._cluster.link import Peer, Place, RemoteLink
 from mpnb._cluster.session import Session
 from mpnb._notebook.capture import Capture
 from mpnb._pickling.encoder import Encoder
+from mpnb._protocol import Profile, Start
 from mpnb._runtime.link import Link, Listener
 from mpnb._runtime.transport import Transport
 
@@ -87,11 +87,11 @@ class ClusterTransport(Transport):
     def vet(self, captured: Capture) -> None:
         self._cargo.vet(captured)
 
-    def item_encoder(self) -> Encoder:
-        return cargo.ItemEncoder()
+    def item_encoder(self, steady: bool) -> Encoder:
+        return cargo.ItemEncoder(steady)
 
-    def start(self, listener: Listener, entry: str, profile: Profile, in_kernel: bool) -> Link:
-        return RemoteLink(listener, entry, profile, in_kernel, self._choose, self._cargo)
+    def start(self, listener: Listener, start: Start) -> Link:
+        return RemoteLink(listener, start, self._choose, self._cargo)
 
     def close(self) -> None:
         self._cargo.clear()

@@ -20,8 +20,6 @@ from typing import Any, Generic, TypeVar
 from mpnb._os import system
 from mpnb._os.handles import Handle
 
-Message = tuple[Any, ...]
-Delivery = tuple[Message, Sequence[Handle]]
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
 

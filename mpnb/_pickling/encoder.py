@@ -10,7 +10,7 @@ import pickle
 import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 
@@ -18,9 +18,6 @@ from mpnb._os import segments
 from mpnb._os.handles import Handle
 from mpnb._pickling import classes, definitions, reduce_stdlib, regions, snapshots
 from mpnb._pickling.snapshots import Snapshot
-
-if TYPE_CHECKING:
-    from mpnb._pickling.glossary import Glossary
 
 # Immutable values that any pickler handles. They travel in batches, with no work for each.
 ATOMS = frozenset({int, float, str, bytes, bool, type(None), complex})
@@ -75,15 +72,11 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         )
         self._latest: list[Snapshot] = []  # Kept for the next object, which may hold them too.
 
-    def pack(self, obj: object, glossary: "Glossary | None" = None) -> Packed:
-        """With a glossary, the data is a bytearray."""
-        data: Any
+    def pack(self, obj: object) -> Packed:
         self._originals = None
         try:
-            if glossary:
-                self.memo = glossary.memo
             _dump(self, obj)
-            data = glossary.opening + b"".join(self._chunks) if glossary else b"".join(self._chunks)
+            data = b"".join(self._chunks)
             return data, self._copy_regions(obj) if self._regions else None
         finally:
             self._reset()
@@ -93,11 +86,9 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
         originals, self._originals = self._originals, None
         return originals
 
-    def visit(self, obj: object, glossary: "Glossary | None" = None) -> Iterable[Any]:
-        """Every object that packing `obj` would reach, and the glossary's words."""
+    def visit(self, obj: object) -> Iterable[Any]:
+        """Every object that packing `obj` would reach."""
         try:
-            if glossary:
-                self.memo = glossary.memo
             _dump(self, obj)
             return [each for _, each in self.memo.copy().values()] + [*self.storages]
         finally:
@@ -203,10 +194,6 @@ def rebuilder(function: definitions.F) -> definitions.F:
     """Mark a function that reducers name, which saves a look-up each time that it is pickled."""
     _REBUILDERS.add(function)
     return function
-
-
-def is_rebuilder(obj: object) -> bool:
-    return type(obj) is types.FunctionType and obj in _REBUILDERS
 
 
 def register(kind: type, reducer: Reducer) -> None:

@@ -6,7 +6,7 @@ import itertools
 import os
 import traceback
 from types import CodeType, FunctionType, TracebackType
-from typing import Any
+from typing import NamedTuple
 
 from mpnb._pickling import diagnose
 from mpnb._pickling.encoder import Encoder, Packed, unpack
@@ -17,10 +17,22 @@ _MAX_CHAIN = 20
 _MAX_FRAMES = 200
 
 Place = tuple[int, int, int, int]  # First line and column, last line and column.
-Frame = tuple[str, str, int, str, Place]  # File, function, its first line, module.
-# The exception (None if it can't be pickled), its summary, its frames, its notes, and the
-# failures linked to it: cause, context and the members of a group.
-Failure = tuple[Packed | None, str, list[Frame], list[str], dict[str | int, Any]]
+
+
+class Frame(NamedTuple):
+    file: str
+    function: str
+    first_line: int
+    module: str
+    place: Place
+
+
+class Failure(NamedTuple):
+    packed: Packed | None  # The exception, unless it can't be pickled.
+    summary: str
+    frames: list[Frame]
+    notes: list[str]
+    linked: dict[str | int, "Failure"]  # Its cause, its context and the members of a group.
 
 
 def pack_failure(encoder: Encoder, error: BaseException, above: tuple[int, ...] = ()) -> Failure:
@@ -44,11 +56,11 @@ def pack_failure(encoder: Encoder, error: BaseException, above: tuple[int, ...] 
         if other is not None and id(other) not in above and len(above) <= _MAX_CHAIN
     }
     notes = [str(note) for note in getattr(error, "__notes__", ())]
-    return packed, summary, _frames(error.__traceback__), notes, linked
+    return Failure(packed, summary, _frames(error.__traceback__), notes, linked)
 
 
 def unpack_failure(failure: Failure) -> BaseException:
-    packed, summary, _, _, _ = failure
+    packed, summary = failure.packed, failure.summary
     error: BaseException
     try:
         error = SerializationError(summary) if packed is None else unpack(packed)
@@ -60,15 +72,14 @@ def unpack_failure(failure: Failure) -> BaseException:
 
 
 def _restore(error: BaseException, failure: Failure) -> BaseException:
-    _, _, frames, notes, linked = failure
-    if notes:
+    if notes := failure.notes:
         vars(error)["__notes__"] = notes
-    for name, other in linked.items():
+    for name, other in failure.linked.items():
         if isinstance(name, str):
             object.__setattr__(error, name, unpack_failure(other))  # It may be a frozen dataclass.
         elif isinstance(error, BaseExceptionGroup):
             _restore(error.exceptions[name], other)
-    return error.with_traceback(_traceback(frames))
+    return error.with_traceback(_traceback(failure.frames))
 
 
 def annotate(error: BaseException, note: str) -> BaseException:
@@ -93,7 +104,7 @@ def _frames(trace: TracebackType | None) -> list[Frame]:
             line = line or trace.tb_lineno or 1
             place = line, column or 0, last_line or line, last_column or 0
             module = str(trace.tb_frame.f_globals.get("__name__"))
-            frames.append((code.co_filename, code.co_name, code.co_firstlineno, module, place))
+            frames.append(Frame(code.co_filename, code.co_name, code.co_firstlineno, module, place))
         trace = trace.tb_next
     if len(frames) > _MAX_FRAMES:
         del frames[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]

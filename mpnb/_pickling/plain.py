@@ -1,23 +1,17 @@
-"""The forms in which an item or a result travels, cheapest first.
+"""*Plain* values travel as they are, so that a whole batch of them is pickled in one go.
 
-- A *plain* value goes as it is, so that a whole batch is pickled in one go. It is a scalar, or a
-  short tuple, list or dict of scalars. A list or dict is copied first, so that it is neither
-  changed later nor shared between two items.
-- A bytearray is a pickle that needs only its batch's glossary.
-- `Boxed` holds anything else.
+One is a scalar, or a short tuple, list or dict of scalars. Pickling it runs none of the user's
+code. A list or dict is copied first, so that it is neither changed later nor shared between items.
 """
 
 import copy
-import io
 import itertools
 import pickle
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from mpnb._pickling.encoder import ATOMS
-from mpnb._pickling.regions import Table
 
 NOT_PLAIN: Any = object()
 SCALARS = set(ATOMS)  # `arrays` adds NumPy's numbers.
@@ -25,17 +19,7 @@ SCALARS = set(ATOMS)  # `arrays` adds NumPy's numbers.
 _CONTAINERS = frozenset({tuple, list, dict})
 _MAX_PARTS = 64  # Looking through more takes longer than packing them.
 _MAX_DEPTH = 8
-_MANY = 1000
 _joined = itertools.chain.from_iterable
-
-
-class Boxed(NamedTuple):
-    data: bytes
-    table: Table | None = None
-    extra: int | None = None  # For an item: the number of its definitions in the batch's `extras`.
-
-
-PACKED = frozenset({bytearray, Boxed})
 
 
 def are_scalars(values: Sequence[Any]) -> bool:
@@ -89,38 +73,6 @@ def all_plain(values: Sequence[Any]) -> bool:
         dicts = [each for each in level if type(each) is dict] if dict in kinds else ()
         level = [*_joined(level), *_joined(map(dict.values, dicts))]
     return False
-
-
-class _NumberPickler(pickle.Pickler):
-    def reducer_override(self, obj: object) -> NoReturn:
-        raise pickle.PicklingError("it is not a number")
-
-
-@dataclass
-class Numbers:
-    """A list of numbers that is already pickled. It arrives as that list."""
-
-    count: int
-    data: bytes
-
-    def __len__(self) -> int:
-        return self.count
-
-    def __reduce__(self) -> Any:
-        return pickle.loads, (self.data,)
-
-
-def as_numbers(values: Sequence[Any]) -> Numbers | None:
-    """For a long list of numbers, pickling is also the quickest way to see that it is one."""
-    if type(values) is not list or len(values) < _MANY or type(values[0]) not in (int, float):
-        return None
-    pickler = _NumberPickler(file := io.BytesIO(), 5)
-    try:
-        pickler.dump(values)
-    except (pickle.PicklingError, RecursionError):
-        return None
-    # The memo holds the list, and any text or container in it.
-    return Numbers(len(values), file.getvalue()) if len(pickler.memo.copy()) == 1 else None
 
 
 def _kinds(values: Sequence[Any]) -> set[type]:

@@ -1,36 +1,48 @@
-"""A list that grows at one end and is finished with, roughly in order, from the other."""
+"""A job's items: a list that grows at one end, and is finished with from the other."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
-
-GONE: Any = object()
 
 
 class Backlog:
-    """Any thread may append to `entries`. The methods are for the driver's thread."""
+    """One thread may append to `entries`. `clear` and `len` are for the driver's thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, fixed: Sequence[Any] | None = None) -> None:
+        """`fixed` is all of the items, if they are plain. Those are never let go of one by one."""
         self.entries: list[Any] = []
+        self.any_packed = False  # Set before an `Item` is appended.
+        self.finished = 0  # How many have been cleared.
+        self._fixed = fixed
         self._dropped = 0
-        self._cleared = 0  # Entries at the front that are known to be gone.
+        self._gone = 0  # Entries at the front that are known to be cleared.
 
     def __len__(self) -> int:
-        return self._dropped + len(self.entries)
+        return self._dropped + len(self.entries if self._fixed is None else self._fixed)
 
-    def get(self, first: int, stop: int) -> list[Any]:
-        gone = [GONE] * (min(stop, self._dropped) - first)
-        kept = self.entries[max(0, first - self._dropped) : max(0, stop - self._dropped)]
+    def get(self, first: int, stop: int) -> Sequence[Any]:
+        if self._fixed is not None:
+            return self._fixed[first:stop]
+        dropped = self._dropped
+        gone = [_GONE] * (min(stop, dropped) - first)
+        kept = self.entries[max(0, first - dropped) : max(0, stop - dropped)]
         return gone + kept if gone else kept
 
     def clear(self, first: int, stop: int) -> None:
+        self.finished += stop - first
+        if self._fixed is not None:
+            return
         entries = self.entries
         first, stop = max(0, first - self._dropped), max(0, stop - self._dropped)
-        entries[first:stop] = itertools.repeat(GONE, stop - first)
-        if first <= self._cleared < stop:
-            while stop < len(entries) and entries[stop] is GONE:
+        entries[first:stop] = itertools.repeat(_GONE, stop - first)
+        if first <= self._gone < stop:
+            while stop < len(entries) and entries[stop] is _GONE:
                 stop += 1
-            self._cleared = stop
+            self._gone = stop
             if 2 * stop >= len(entries):
                 del entries[:stop]
                 self._dropped += stop
-                self._cleared = 0
+                self._gone = 0
+
+
+_GONE = object()

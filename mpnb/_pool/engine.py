@@ -3,417 +3,421 @@
 Methods run in the driver's thread unless they say otherwise.
 """
 
-import collections
 import contextlib
+import dataclasses
 import functools
 import math
+import signal
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from mpnb._child.profile import Profile
-from mpnb._notebook import capture
+from mpnb import _protocol as protocol
+from mpnb._notebook import capture, environment
 from mpnb._notebook.code import Code, CodeCache
-from mpnb._pool.calls import Call
-from mpnb._pool.history import History
-from mpnb._pool.jobs import Batch, Loss, Seat, State
-from mpnb._pool.results import Callbacks
+from mpnb._os.handles import Handle
+from mpnb._pickling import diagnose, failures
+from mpnb._pool.job import Job
 from mpnb._pool.scheduler import Scheduler
-from mpnb._pool.streams import StreamCall
+from mpnb._pool.work import Batch, Loss, Slot, State
 from mpnb._pool.worker import Worker
-from mpnb._runtime import driver
+from mpnb._runtime import driver, outcomes
+from mpnb._runtime.child import Child
+from mpnb._runtime.lanes import Lane
+from mpnb._runtime.ledger import Run
 from mpnb._runtime.route import Route
+from mpnb._runtime.supervisor import Supervisor
 from mpnb._runtime.transport import Transport
-from mpnb._runtime.waiting import Bell, can_wait
-from mpnb.errors import CancelledError, TaskTimeout, WorkerDied, describe_exit
-from mpnb.status import Outcome, Span, Status
+from mpnb._runtime.waiting import Waiters, can_wait
+from mpnb.errors import CancelledError, TaskTimeout, WorkerDied
+from mpnb.status import Status
 
 _TIDY_SECONDS = 0.5
 _EXIT_SECONDS = 10.0
-_INTERRUPT_SECONDS = 0.6
 
-open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_open_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+class Settings(NamedTuple):
+    size: int
+    max_tasks: int | None
+    threads: int | None
+    devices: Sequence[str]
+    initializer: Callable[[], object] | None
+    seed: int | None
+    entropy: int  # For the workers' own random streams.
 
 
 class Engine:
-    def __init__(
-        self,
-        transport: Transport,
-        size: int,
-        max_tasks: int | None,
-        seed: int | None,
-        threads: int | None,
-        devices: Sequence[str],
-    ) -> None:
+    def __init__(self, transport: Transport, settings: Settings) -> None:
         """In the caller's thread. Nothing starts until `launch`."""
         self.driver = driver.current()
         self.transport = transport
-        self.scheduler = Scheduler(self, size, max_tasks, transport)
-        self.seed = seed
-        self.route = Route()
-        self.callbacks = Callbacks()
+        self.settings = settings
+        self.scheduler = Scheduler(self, settings.size, settings.max_tasks, transport)
+        self.supervisor = Supervisor("Pool", self.terminate)
+        self.ledger = self.supervisor.ledger
         self.code_cache = CodeCache(transport.vet)
-        self.code_cache.transport = transport  # type: ignore[attr-defined]
-        self.history = History()
-        self.workers: list[Worker] = []
-        self.salvage: Callable[[], dict[int, Any]] = dict
-        self.group: Any = None  # The run of `apply` calls that the next one may join.
+        self.jobs: dict[Job, object] = {}  # The unfinished ones. Each keeps its Pool alive.
+        self.applies: Job | None = None  # The run of `apply` calls that the next one may join.
         # The last job's code and time for an item, if tiny: a loop of short maps need not measure.
         self.last_pace: tuple[int, float | None] = 0, None
         self.all_busy = False  # Then a worker's results will wake the driver soon enough.
-        self.closing = self.ended = False
+        self.is_closing = self.has_ended = False
         self.start_error: BaseException | None = None  # Not yet raised to anyone.
-        self._threads = threads
-        self._devices = devices
-        self._initializer: tuple[Code, bytes | None] | None = None
-        self._calls: dict[Call, object] = {}  # Unfinished calls. Each keeps its Pool alive.
-        self._changed = Bell()
-        self._armed = math.inf
-        self._set_size(size)
+        self._share = transport.threads_each(settings.size)  # Of the CPUs, for each worker.
+        self._route = Route()
+        self._workers: dict[int, Worker] = {}
+        self._initializer: Code | None = None
+        self._errors = Lane("mpnb-errors")  # Not a job's lane, which may be busy unpickling.
+        self._changed = Waiters()
+        self._alarm = math.inf
 
     # For any thread.
 
-    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+    def wait_until(self, condition: Callable[[], object]) -> None:
         """Where waiting is impossible, the driver or the lifelines finish the job by themselves."""
         self.driver.check_usable()
         if can_wait():
-            self._changed.wait_until(condition, timeout)
+            self._changed.wait_until(condition)
 
-    def has_started(self) -> bool:
-        wanted = self.workers[: self.scheduler.size]
-        return self.ended or self.scheduler.paused or not any(each.awaited for each in wanted)
+    def wait_until_started(self) -> None:
+        """Until each worker has a process. One that is ending will be replaced first."""
+        scheduler = self.scheduler
+        for slot in scheduler.slots[: scheduler.size]:
+            self.wait_until(functools.partial(self._has_process, slot))
+            if can_wait() and (child := self.supervisor.children.get(slot.index)):
+                child.wait_until_started()
 
-    def interrupt(self, call: Call) -> None:
-        """Stop a call whose caller was interrupted, and give its finished items time to arrive."""
-        self.driver.call(self.cancel_call, call)
-        self.wait_until(lambda: call.stopped and not call.outstanding, _INTERRUPT_SECONDS)
+    def _has_process(self, slot: Slot) -> bool:
+        is_wanted = (
+            not (self.is_closing or self.scheduler.paused) and slot.index < self.scheduler.size
+        )
+        return not is_wanted or (slot.index in self._workers and slot.state is not State.ENDING)
 
     def status(self) -> Status:
-        now = time.monotonic()
+        status, size = self.supervisor.status(), self.scheduler.size
         workers = [
-            worker
-            for worker in self.workers[:]
-            if worker.seat.index < self.scheduler.size or worker.seat.state is not State.EMPTY
+            each if each.index < size else dataclasses.replace(each, state="leaving")
+            for each in status.workers
+            if each.index < size or each.state not in ("exited", "dead")
         ]
-        snapshots = tuple(worker.snapshot(now) for worker in workers)
-        spans = self.history.spans() + [
-            Span(
-                each.index,
-                each.job,
-                each.item or 0,
-                1,
-                now - (each.item_seconds or 0),
-                now,
-                "running",
-            )
-            for each in snapshots
-            if each.job is not None
-        ]
-        busy = collections.Counter(each.job for each in snapshots if each.job is not None)
-        return Status("Pool", now, snapshots, self.history.jobs(busy), tuple(spans))
+        return dataclasses.replace(status, workers=tuple(workers))
 
     # The pool's requests.
 
-    def launch(self, initializer: Code, payload: bytes | None) -> None:
+    def launch(self, initializer: Code) -> None:
         """Start the workers that are missing, now and from now on, with this initializer."""
-        if self not in open_engines and not self.ended:
-            open_engines.add(self)
+        if self not in _open_engines and not self.has_ended:
+            _open_engines.add(self)
             self.driver.call_at(time.monotonic() + _TIDY_SECONDS, self._tidy)
-        self._initializer = initializer, payload
-        self.start_error = None
+        self._initializer, self.start_error = initializer, None
         self.scheduler.resume()
-        self._await_missing()
         self.step()
 
-    def submit(self, call: Call, pool: object) -> None:
-        if call not in self._calls:
-            self.admit(call, pool)
-        self.feed(call)
-
-    def admit(self, call: Call, pool: object) -> None:
-        self._calls[call] = pool
-        self.history.open(call.tally)
-        if self.ended:
-            self.stop_call(call, CancelledError("the pool was terminated"), kill=False)
-        elif self.scheduler.paused:
-            error, self.start_error = self.start_error, None
-            error = CancelledError("the workers could not start") if error is None else error
-            self.stop_call(call, error, kill=False)
-        elif call.tally.kind == "broadcast":
-            self.scheduler.broadcast(call, call.available())
-
-    def feed(self, call: Call) -> None:
-        self.take_items(call)
-        self.settle(call)
-
-    def take_items(self, call: Call) -> None:
-        total = call.available()
-        if call.error is not None:
-            call.abort(call.error)  # It may have been given more since it was stopped.
-        else:
-            self.scheduler.feed(call, total)
-
-    def stop_call(self, call: Call, error: BaseException, kill: bool) -> None:
-        self.scheduler.cancel(call, time.monotonic(), kill=kill)
-        if call.error is None:
-            call.error = error
-            call.tally.cancelled = isinstance(error, CancelledError)
-            self.history.close(call.tally, time.monotonic())
-            call.abort(error)
-
-    def cancel_call(self, call: Call, kill: bool = True, why: str = "was cancelled") -> None:
-        if call in self._calls:
-            self.stop_call(call, CancelledError(f"the job of `{call.tally.name}` {why}"), kill)
-            self.settle(call)
-        else:
-            call.stopped = True
-            self.history.close(call.tally, time.monotonic())
-        self.notify()
-
-    def cancel_item(self, call: Call, index: int, even_running: bool) -> bool:
-        if even_running:
-            self.scheduler.cancel_item(call, index, time.monotonic())
-        return even_running or self.scheduler.withdraw(call, index)
+    def submit(self, job: Job, pool: object) -> None:
+        if job not in self.jobs:
+            self.jobs[job] = pool
+            self.ledger.open(job.record)
+            if self.has_ended:
+                job.stop(CancelledError("the pool was terminated"), kill=False)
+            elif self.scheduler.paused:
+                error, self.start_error = self.start_error, None
+                job.stop(
+                    CancelledError("the workers could not start") if error is None else error, False
+                )
+        job.feed()
 
     def cancel_all(self, why: str = "was cancelled") -> None:
-        calls = list(self._calls)
-        for call in calls:  # All are stopped before any worker is given more.
-            self.stop_call(call, CancelledError(f"the job of `{call.tally.name}` {why}"), kill=True)
-        for call in calls:
-            self.settle(call)
+        self._stop_all(lambda job: CancelledError(f"the job of `{job.record.name}` {why}"), True)
+
+    def _stop_all(self, error_for: Callable[[Job], BaseException], kill: bool) -> None:
+        jobs = list(self.jobs)
+        for job in jobs:  # All are stopped before any worker is given more.
+            job.stop(error_for(job), kill)
+        for job in jobs:
+            self.settle(job)
 
     def resize(self, size: int) -> None:
-        self._set_size(size)
-        self._await_missing()
+        self.scheduler.resize(size)
+        self._share = self.transport.threads_each(size)
         self.step()
 
-    def restart(self, initializer: Code, payload: bytes | None) -> None:
+    def restart(self, initializer: Code) -> None:
         self.scheduler.kill_all()
         self.cancel_all("was stopped by `restart`")
-        self.launch(initializer, payload)
+        self.launch(initializer)
 
     def close(self) -> None:
-        self.closing = True
+        self.is_closing = True
         self.step()
 
-    def read_all_streams(self) -> None:
-        for call in self._calls:
-            if isinstance(call, StreamCall):
-                call.stop_waiting_for_reader()
-
     def terminate(self, why: str = "was stopped, since the pool was terminated") -> None:
-        self.closing = self.scheduler.paused = True
+        self.is_closing = self.scheduler.paused = True
         self.scheduler.kill_all()
         self.cancel_all(why)
         self.step()
 
     def crashed(self, error: BaseException) -> None:
         error.add_note("This is a fault in mpnb itself. The pool has been terminated.")
-        for call in list(self._calls):
-            call.error, call.stopped = error, True
-            self.history.close(call.tally, time.monotonic())
+        for job in list(self.jobs):
+            job.error, job.stopped = error, True
+            self.ledger.close(job.record)
             with contextlib.suppress(Exception):
-                call.abort(error)
-        self._calls.clear()
+                job.sink.end(error)
+            job.changed.wake()
+        self.jobs.clear()
         self.scheduler.give_up()
         self.terminate()
 
     # After each event.
 
-    def before_outcome(self, call: Call) -> None:
-        """Bring `status` up to date before a caller can wake up and look at it."""
-        if not call.outstanding and not call.is_open():
-            self.history.close(call.tally, time.monotonic())
-
-    def reject(self, call: Call, index: int, error: BaseException) -> None:
-        call.tally.failed += 1
-        self.before_outcome(call)
-        call.reject(index, error)
-
-    def settle(self, call: Call) -> None:
-        if not call.outstanding and not call.batches and not call.is_open() and call in self._calls:
-            now, tally = time.monotonic(), call.tally
-            self.history.close(tally, now)
-            tiny = now - tally.started < tally.done * self.transport.split_seconds / 2
-            self.last_pace = call.code.family, call.item_seconds if tiny else None
-            del self._calls[call]
-            call.release()
-            if call.stopped:
-                self.notify()
+    def settle(self, job: Job) -> None:
+        if job in self.jobs and job.is_over() and job.conclude():
+            record = job.record
+            is_tiny = (
+                time.monotonic() - record.started < record.done * self.transport.split_seconds / 2
+            )
+            self.last_pace = job.code.family, job.item_seconds if is_tiny else None
+            del self.jobs[job]
+            self._end_calls()
+        elif job.stopped and job not in self.jobs:
+            self.ledger.close(job.record)
         self.step()
 
     def step(self) -> None:
         scheduler = self.scheduler
-        scheduler.closing = self.closing and not self._calls
+        scheduler.closing = self.is_closing and not self.jobs
         scheduler.dispatch(time.monotonic())
         self.all_busy = scheduler.all_busy()
-        if scheduler.alarm < self._armed:
-            self._armed = scheduler.alarm
-            self.driver.call_at(self._armed, self._tick)
-        if scheduler.closing and not self.ended and scheduler.is_empty():
+        if scheduler.alarm < self._alarm:
+            self._alarm = scheduler.alarm
+            self.driver.call_at(self._alarm, self._tick)
+        if scheduler.closing and not self.has_ended and scheduler.is_empty():
             self._end()
 
-    def notify(self) -> None:
-        self._changed.ring()
+    def _end_calls(self) -> None:
+        for worker in self._workers.values():
+            if worker.job and worker.job not in self.jobs and worker.job is not self.applies:
+                worker.end_call()
 
-    def record_span(
-        self, batch: Batch, first: int, count: int, outcome: Outcome, now: float
+    # The workers' events.
+
+    def on_message(
+        self, child: Child, message: protocol.FromChild, handles: Sequence[Handle]
     ) -> None:
-        worker = self.workers[batch.seat.index]
-        start = batch.sent if first == batch.first else worker.progressed
-        self.history.add_span((batch.seat.index, batch.job.id, first, count, start, now, outcome))
-        worker.progressed = now
+        worker, slot = self._workers[child.slot], self.scheduler.slots[child.slot]
+        match message:
+            case protocol.Results() if slot.batch:
+                self._take_results(worker, slot.batch, message, handles)
+            case protocol.CallEnded():
+                worker.open_calls.popleft()
+            case protocol.Began() if slot.batch:
+                self.scheduler.began(slot.batch, time.monotonic())
+                self.step()
+            case protocol.Notice(text):
+                code, route = worker.open_calls[0]
+                if self.code_cache.is_news(code, text):
+                    route.write(2, [f"{text}\n"])
+            case protocol.Ready():
+                child.monitor.end_lines()
+                self.scheduler.worker_ready(slot)
+                self.step()
+            case protocol.Raised():
+                self._errors.add(lambda: self._open_start_error(worker, message, handles))
 
-    def worker_exited(self, worker: Worker) -> None:
-        seat, link = worker.seat, worker.link
-        batch, starting = seat.batch, seat.state is State.STARTING
-        how = (link and link.trouble) or f"it {describe_exit(worker.exitcode)}"
-        if seat.state is not State.ENDING:
-            worker.last_error = f"{worker.title()} ended: {how}"
-        if batch:
-            self.record_span(batch, batch.next, 1, "died", time.monotonic())
-        may_retry = self.scheduler.worker_exited(seat)
+    def _take_results(
+        self, worker: Worker, batch: Batch, results: protocol.Results, handles: Sequence[Handle]
+    ) -> None:
+        job, child, count = _job_of(batch), worker.child, len(results.outcomes)
+        first = batch.next
+        retried = self.scheduler.delivered(
+            batch, count, results.failed, results.stop, results.is_final, time.monotonic()
+        )
+        run = child.end_items(count, "failed" if results.failed else "done") if count else None
+        child.items_done += count - len(results.failed)
+        for index in results.failed[-1:]:
+            child.last_error = results.outcomes[index - first].failure.summary
+        if results.is_final:
+            child.activity = None
+            child.monitor.end_lines()
+        if run:
+            job.deliver(run, results, handles, retried, worker.title)
+        self.settle(job)
+
+    def _open_start_error(
+        self, worker: Worker, raised: protocol.Raised, handles: Sequence[Handle]
+    ) -> None:
+        """In a lane, which holds the handles meanwhile."""
+        error = outcomes.error_of(raised)
+        failures.annotate(error, f"Raised by the initializer, in {worker.title}")
+        self.driver.call(self._initializer_failed, worker.child, error, diagnose.summarize(error))
+
+    def _initializer_failed(self, child: Child, error: BaseException, summary: str) -> None:
+        if not (child.is_leaving or child.has_exited):
+            self._cannot_start(error)
+            child.last_error = summary
+
+    def on_exit(self, child: Child) -> None:
+        worker, slot = self._workers[child.slot], self.scheduler.slots[child.slot]
+        batch, was_starting = slot.batch, slot.state is State.STARTING
+        if slot.state is not State.ENDING:
+            child.last_error = f"{worker.title} {child.describe_exit()}"
+        if child.activity:
+            child.end_items(1, "died")
+        may_retry = self.scheduler.worker_exited(slot)
+        del self._workers[child.slot]
         # A kill from outside may be chance, but a crash or an exit in the initializer would recur.
-        if starting and not (may_retry and worker.exitcode in (None, -9, -15)):
-            message = f"{worker.title()} ended while starting or in its initializer: {how}"
-            pid = link.pid if link else None
-            self.cannot_start(worker, WorkerDied(message, None, pid, worker.exitcode))
+        if was_starting and not (may_retry and child.exitcode in (None, -9, -15)):
+            message = f"{worker.title} {child.describe_exit()} while starting or in its initializer"
+            self._cannot_start(WorkerDied(message, None, child.pid, child.exitcode))
         if batch:
-            self.settle(batch.job)  # type: ignore[arg-type]
+            self.settle(_job_of(batch))
         self.step()
-        self.notify()
+        self._changed.wake()
 
-    def cannot_start(self, worker: Worker, error: BaseException) -> None:
+    def _cannot_start(self, error: BaseException) -> None:
         """Fail the waiting work once, and start no more workers until the next call."""
-        if worker.seat.state is State.ENDING or self.scheduler.paused:
-            return
-        self.scheduler.paused = True
-        for seat in self.scheduler.seats:
-            if seat.state is State.STARTING:
-                self.scheduler.kill(seat)
-        calls = [call for call in self._calls if not call.stopped]
-        self.start_error = None if calls else error
-        for call in calls:
-            self.stop_call(call, error, kill=False)
-        for call in calls:
-            self.settle(call)
-        self.notify()
+        if not self.scheduler.paused:
+            self.scheduler.pause()
+            self.start_error = None if any(not job.stopped for job in self.jobs) else error
+            self._stop_all(lambda job: error, kill=False)
+            self._changed.wake()
 
     # The scheduler's instructions.
 
-    def start(self, seat: Seat) -> None:
-        worker = self.workers[seat.index]
-        worker.shape = self.shape
-        profile = Profile(f"PoolWorker-{seat.index}", seat.index, *self.shape, worker.device)
+    def start(self, slot: Slot) -> None:
+        index, settings = slot.index, self.settings
+        earlier = self.supervisor.children.get(index)
+        restarts = earlier.restarts + 1 if earlier else 0
+        device = settings.devices[index % len(settings.devices)]
+        # With a seed, an initializer must make the same things in every worker.
+        seed = (settings.entropy, index, restarts) if settings.seed is None else (settings.seed,)
+        name, size = f"PoolWorker-{index}", self.scheduler.size
+        profile = protocol.Profile(
+            name, index, size, self._threads(settings.seed is not None), seed, device
+        )
+        entry, starter = "mpnb._child.worker:serve", self.transport.start
         try:
-            link = self.transport.start(
-                worker, "mpnb._child.tasks:serve", profile, self.route.in_kernel
-            )
+            child = self.supervisor.start(index, profile, entry, self._route, starter, self)
         except Exception as error:
-            worker.link = None
-            self.driver.call(self._never_started, worker, error)
-        else:
-            assert self._initializer
-            worker.begin(link, *self._initializer, self.seed)
+            self.driver.call(self._never_started, slot, error)
+            return
+        if earlier:
+            child.restarts, child.items_done = restarts, earlier.items_done
+            child.last_error = earlier.last_error
+        assert self._initializer
+        self._workers[index] = Worker(child, self._initializer, settings.initializer is not None)
+        self._changed.wake()
 
-    def _never_started(self, worker: Worker, error: Exception) -> None:
-        self.cannot_start(worker, error)
-        self.scheduler.worker_exited(worker.seat)
+    def _never_started(self, slot: Slot, error: Exception) -> None:
+        self._cannot_start(error)
+        self.scheduler.worker_exited(slot)
         self.step()
 
-    def run(self, batch: Batch) -> int:
-        return self.workers[batch.seat.index].run(batch, batch.job)  # type: ignore[arg-type]
+    def run(self, batch: Batch) -> None:
+        job = _job_of(batch)
+        size = protocol.Resize(self.scheduler.size, self._threads(job.seed_of is not None))
+        self._workers[batch.slot.index].run(batch, job, size)
 
-    def hurry(self, batch: Batch, cut: bool) -> None:
-        if link := self.workers[batch.seat.index].link:
-            link.send_control((batch.id, cut))
+    def _threads(self, is_seeded: bool) -> int:
+        """The number of threads changes the order of floating-point sums."""
+        return self.settings.threads or (1 if is_seeded else self._share)
+
+    def preempt(self, batch: Batch, cut: bool) -> None:
+        if link := self._workers[batch.slot.index].child.link:
+            link.send_control(protocol.Preempt(batch.id, cut))
 
     def position(self, batch: Batch) -> int:
-        return self.workers[batch.seat.index].position(batch)
+        position = self._workers[batch.slot.index].child.position(batch.id)
+        return batch.first - 1 if position is None else position
 
-    def kill(self, seat: Seat) -> None:
-        worker = self.workers[seat.index]
-        worker.expected_exit = True
-        if worker.link:
-            worker.link.kill()
+    def kill(self, slot: Slot) -> None:
+        if (worker := self._workers.get(slot.index)) is None:
+            return
+        if slot.batch and slot.batch.work.is_interrupted:
+            # It may take its time over a checkpoint, while another takes its place.
+            worker.child.send(protocol.Stop())
+            worker.child.stop(signal.SIGINT)
+            self.driver.call(self._disown, worker.child)
+        else:
+            worker.child.kill()
 
-    def retire(self, seat: Seat) -> None:
-        worker = self.workers[seat.index]
-        worker.expected_exit = True
-        if worker.link:
-            worker.link.send(("stop",))
-            insist = functools.partial(self._insist, weakref.ref(worker), worker.restarts)
-            self.driver.call_at(time.monotonic() + _EXIT_SECONDS, insist)
+    def _disown(self, child: Child) -> None:
+        if child.owner:
+            child.owner = None
+            self.on_exit(child)
+            child.activity = None
 
-    @staticmethod
-    def _insist(reference: "weakref.ref[Worker]", restarts: int) -> None:
-        worker = reference()
-        if (
-            worker
-            and worker.link
-            and worker.restarts == restarts
-            and worker.seat.state is State.ENDING
-        ):
-            reason = f"a thread or child process kept it from exiting for {_EXIT_SECONDS:g} s"
-            worker.monitor.route.write(2, [f"[mpnb killed {worker.title()}: {reason}]\n"])
-            worker.link.kill()
+    def retire(self, slot: Slot) -> None:
+        worker = self._workers[slot.index]
+        worker.end_call()
+        worker.child.is_leaving = True
+        worker.child.send(protocol.Stop())
+        worker.child.call_at(time.monotonic() + _EXIT_SECONDS, _insist)
 
     def lose(self, batch: Batch, index: int, loss: Loss) -> None:
-        worker = self.workers[batch.seat.index]
-        call: Call = batch.job  # type: ignore[assignment]
-        item, link = call.describe(index), worker.link
-        error: BaseException
-        if loss is Loss.TIMED_OUT:
-            error = TaskTimeout(f"{item} ran for more than {call.timeout:g} s in {worker.title()}")
-        else:
+        worker, job = self._workers[batch.slot.index], _job_of(batch)
+        child, title = worker.child, worker.title
+
+        def make_error(item: str) -> BaseException:
+            if loss is Loss.TIMED_OUT:
+                return TaskTimeout(f"{item} ran for more than {job.timeout:g} s in {title}")
             when = "while running" if loss is Loss.DIED else "before it delivered the result of"
-            message = f"{worker.title()} {describe_exit(worker.exitcode)} {when} {item}"
-            if link and link.trouble:
-                message += f": {link.trouble}"
-            elif batch.cancelled:
-                message += ", to stop a cancelled call that held the GIL"
-            error = WorkerDied(message, index, link.pid if link else None, worker.exitcode)
-        if loss is not Loss.UNDELIVERED:
-            worker.last_error = f"{type(error).__name__}: {error}"
-        self.reject(call, index, error)
+            why = ", to stop a cancelled call that held the GIL" if batch.cancelled else ""
+            message = f"{title} {child.describe_exit()} {when} {item}{why}"
+            return WorkerDied(message, index, child.pid, child.exitcode)
+
+        if loss is Loss.TIMED_OUT:
+            child.last_error = f"TaskTimeout: item {index} ran for more than {job.timeout:g} s"
+        job.lose(
+            Run(index, index + 1, child.slot, time.monotonic() - batch.sent),
+            make_error,
+            self._errors,
+        )
 
     # Housekeeping.
 
-    def _set_size(self, size: int) -> None:
-        self.scheduler.resize(size)
-        self.shape = size, self._threads or self.transport.threads_each(size)
-        for seat in self.scheduler.seats[len(self.workers) :]:
-            self.workers.append(Worker(self, seat, self._devices[seat.index % len(self._devices)]))
-
-    def _await_missing(self) -> None:
-        for worker in self.workers:
-            worker.awaited |= worker.seat.state in (State.EMPTY, State.ENDING)
-
     def _tick(self) -> None:
-        self._armed = math.inf
+        self._alarm = math.inf
         self.scheduler.tick(time.monotonic())
         self.step()
 
     def _tidy(self) -> None:
-        if self.ended:
+        if self.has_ended:
             return
-        now = time.monotonic()
-        self.driver.call_at(now + _TIDY_SECONDS, self._tidy)
-        if self.group not in self._calls:
-            self.group = None
-        stale = self.code_cache.tidy()
-        for worker in self.workers:
+        self.driver.call_at(time.monotonic() + _TIDY_SECONDS, self._tidy)
+        stale, applies = self.code_cache.tidy(), self.applies
+        if applies and applies not in self.jobs:
+            has_moved_on = stale or applies.route.cell != Route().cell
+            if has_moved_on or not applies.code.is_worth_keeping():
+                self.applies = None
+        self._end_calls()
+        imports = environment.imports_wanted()
+        for index, worker in self._workers.items():
             worker.stale_globals += stale
-            idle = worker.seat.state is State.IDLE
-            if idle and (stale or now - worker.progressed > _TIDY_SECONDS / 2):
-                worker.rest()
+            if self.scheduler.slots[index].state is State.IDLE and (stale or not self.jobs):
+                worker.tidy(imports)
 
     def _end(self) -> None:
-        self.ended = True
-        self._initializer = self.group = None
+        self.has_ended = True
+        self._initializer = self.applies = None
         self.code_cache.clear()
         self.transport.close()
-        open_engines.discard(self)
-        capture.release_stale(everything=not open_engines)
-        self.notify()
+        _open_engines.discard(self)
+        capture.release_stale(everything=not _open_engines)
+        self._changed.wake()
+
+
+def _job_of(batch: Batch) -> Job:
+    assert isinstance(batch.work, Job)
+    return batch.work
+
+
+def _insist(child: Child) -> None:
+    reason = f"a thread or child process kept it from exiting for {_EXIT_SECONDS:g} s"
+    child.monitor.route.write(
+        2, [f"[mpnb killed worker {child.slot} (pid {child.pid}): {reason}]\n"]
+    )
+    child.kill()

@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from mpnb._pool.results import AsyncResult, Callbacks
+from mpnb._pool.results import AsyncResult
 from mpnb._runtime import driver
+from mpnb._runtime.lanes import Lane
 from mpnb.errors import CancelledError
 
 
@@ -38,7 +39,9 @@ class PoolExecutor(concurrent.futures.Executor):
     def __init__(self, apply_async: Callable[..., AsyncResult[Any]]) -> None:
         self._apply_async = apply_async
         self._unfinished: dict[_Future, None] = {}
-        self._callbacks = Callbacks()  # Not the pool's, whose callbacks may wait for a future.
+        self._callbacks = Lane(
+            "mpnb-futures"
+        )  # Not the pool's, whose callbacks may wait for a future.
         self._open = True
         self._lock = threading.RLock()
 

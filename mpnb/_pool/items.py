@@ -1,225 +1,180 @@
-"""Packs a job's items. Each travels alone, so that batching does not change what a task sees."""
+"""Packs a job's items, in a thread of the caller's.
 
+Each travels alone, so that batching does not change what a task sees.
+"""
+
+import itertools
 import sys
-import time
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from mpnb._notebook import reuse
 from mpnb._notebook.code import Code, CodeCache, Extra
+from mpnb._notebook.generators import is_generator
+from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.reuse import LARGE_PICKLE
 from mpnb._os.handles import Handle
-from mpnb._pickling import diagnose
-from mpnb._pickling.definitions import is_definition
+from mpnb._pickling import common_parts, diagnose
 from mpnb._pickling.encoder import ATOMS, Encoder, Travel
-from mpnb._pickling.glossary import LEARN_AFTER, MAX_SAMPLE_BYTES, Glossary, learn
-from mpnb._pickling.plain import NOT_PLAIN, Boxed, are_scalars, plain
-from mpnb._pickling.regions import Table
-from mpnb.errors import SerializationError
+from mpnb._pickling.plain import NOT_PLAIN, are_scalars, plain
+from mpnb._pickling.regions import Originals
+from mpnb._protocol import PackedItem, Returned
+from mpnb._runtime.arguments import abridge
+from mpnb._runtime.transport import Transport
 
-_MAX_EXTRAS = 64
-_FAILED = Boxed(b"")
-_new = tuple.__new__  # A third of the cost of calling a NamedTuple.
+_REPRS = 1000  # Of so many items, the ledger gets objects' reprs and not just their types.
+_common_ids = itertools.count(1)
 
 
 class Item(NamedTuple):
-    """An item that needed pickling, with all that must live until its result is back."""
+    """An item that needed pickling, with all that must live until its outcome is back."""
 
-    original: Any
-    wire: Boxed | bytearray
+    wire: PackedItem
+    label: Any  # An abridged copy, for errors and the ledger.
     handles: Sequence[Handle] = ()
     extra: Extra | None = None
+    originals: Originals | None = None  # Where the task's writes go.
+    snapshots: object = None  # While these live, a later item that holds the same data uses them.
+    common: "Item | None" = None
     error: BaseException | None = None  # It goes to a worker all the same, to fail in its turn.
-    kept: object = None
-
-    @property
-    def pickle_bytes(self) -> int:
-        return len(self.wire.data if isinstance(self.wire, Boxed) else self.wire)
-
-
-class Shipment(NamedTuple):
-    wires: Sized
-    any_packed: bool = False
-    extras: dict[int, bytes] | None = None
-    words: Sequence[Any] = ()
-    handles: Sequence[Handle] = ()
 
 
 class _Common(NamedTuple):
-    """Parts that a run of items have in common, by their place. No extra if they are small."""
+    """The parts that a run of items have in common, by their place."""
 
+    id: int
     parts: dict[int, Any]
-    extra: Extra | None
+    item: Item | None  # None if they are too small to be worth sending apart.
+    mutable: dict[int, Any]
 
     def is_in(self, parts: list[Any]) -> bool:
         return all(place < len(parts) and parts[place] is own for place, own in self.parts.items())
 
 
 class Packer:
-    """Used by one thread at a time."""
+    """Used by one thread at a time. `steady` says that nothing changes between two items."""
 
-    def __init__(self, cache: CodeCache, code: Code, recheck: bool = False) -> None:
+    def __init__(
+        self, cache: CodeCache, transport: Transport, code: Code, steady: bool, recheck: bool
+    ) -> None:
         self._cache = cache
+        self._transport = transport
         self._code = code
-        self._recheck = recheck  # Whether the notebook may have changed between two items.
+        self._steady = steady
+        self._recheck = recheck  # Whether each item sees the notebook's definitions afresh.
         self._encoder: Encoder | None = None
-        self._extras: dict[frozenset[int], Extra] = {}
         self._common: _Common | None = None
-        self._last_parts: list[Any] = []  # Of the last large item.
-        self._previous: object = None  # The next item often holds the same large array.
-        self._packed_count = 0
-        self._glossary: Glossary | None = None
-        self._words: list[str | Boxed] = []
-        self._words_extra: Extra | None = None
+        self._last_parts: list[Any] = []
+        self._last_item: Item | None = None  # The next one often holds the same large array.
+        self._count = 0
 
     def prepare(self, original: Any) -> Any:
         """An item as it is now: a plain value, or an `Item`."""
-        value = plain(original)
-        return self.pack(original) if value is NOT_PLAIN else value
+        if (value := plain(original)) is not NOT_PLAIN:
+            return value
+        parts = common_parts.parts_of(original) if self._steady else []
+        if not (self._common and self._common.is_in(parts)):
+            self._look_for_common(parts)
+        common = self._common
+        rest = self._pack_rest(original, common) if common and common.is_in(parts) else None
+        return rest or self.pack(original)
 
-    def pack(self, original: Any, subject: str = "the item is a value") -> Item:
-        encoder = self._encoder = self._encoder or self._cache.transport.item_encoder()
+    def pack(
+        self, value: Any, subject: str = "the item is a value", label: Any = NOT_PLAIN
+    ) -> Item:
+        """`label` is what the user gave, if that is not `value`."""
+        encoder = self._encoder = self._encoder or self._transport.item_encoder(self._steady)
+        label, self._count = value if label is NOT_PLAIN else label, self._count + 1
         try:
-            data, table = encoder.pack(original, self._glossary)
-            if len(data) >= reuse.LARGE_PICKLE:
-                self._glossary = None  # Looking for a common part saves more.
-            if self._glossary and not (table or encoder.definitions):
-                handles = [*encoder.handles.values()] if encoder.handles else ()
-                if handles:
-                    encoder.forget()
-                return _new(Item, (original, data, handles, None, None, None))
-            item = self._boxed(original, data, table)
+            packed = encoder.pack(value)
+            originals, extra = encoder.take_originals(), None
+            if encoder.definitions:
+                needed = dict(encoder.definitions)
+                extra = self._cache.extra_for(self._code, needed, recheck=self._recheck)
+            handles, snapshots = list(encoder.handles.values()), encoder.snapshots[:]
+        except KeyboardInterrupt:
+            raise
         except BaseException as error:
+            problem = diagnose.unsendable(subject, value, error, diagnose.IN_THE_TASK)
+            return Item(PackedItem((b"", None)), abridge(label, False), error=problem)
+        finally:
             encoder.forget()
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            problem = diagnose.unsendable(subject, original, error, diagnose.IN_THE_TASK)
-            return Item(original, _FAILED, error=problem)
-        self._packed_count += 1
-        if self._packed_count == LEARN_AFTER and len(data) < MAX_SAMPLE_BYTES:
-            self._learn(original)
+        is_small = not (handles or packed[1]) and len(packed[0]) < LARGE_PICKLE
+        label = abridge(label, is_small, with_reprs=self._count <= _REPRS)
+        wire = PackedItem(packed, extra.id if extra else None)
+        self._last_item = item = Item(wire, label, handles, extra, originals, snapshots)
         return item
 
-    def _boxed(self, original: Any, data: bytes, table: Table | None) -> Item:
-        encoder = self._encoder
-        assert encoder
-        extra = self._extra(encoder.definitions) if encoder.definitions else None
-        handles = list(encoder.handles.values())
-        self._previous = snapshots = encoder.snapshots[:]
-        encoder.forget()
-        wire = Boxed(data, table, extra.id if extra else None)
-        return Item(original, wire, handles, extra, None, snapshots)
-
-    def _learn(self, sample: Any) -> None:
-        if self._recheck or self._common:
-            return
-        encoder = self._cache.transport.item_encoder()
-        glossary = learn(encoder, sample)
-        encoder.forget()
-        encoder.pack(glossary.words)
-        extra = self._words_extra = self._extra(dict(encoder.definitions))
-
-        def box(word: Any) -> Boxed:
-            number = extra.id if extra and is_definition(word) else None
-            return Boxed(encoder.pack(word)[0], None, number)
-
-        self._words = [word if type(word) is str else box(word) for word in glossary.words]
-        self._glossary = glossary
-
-    def _extra(self, needed: dict[int, Any]) -> Extra | None:
-        if self._words_extra:  # The pickle may use these without a trace.
-            needed = self._words_extra.captured.definitions | needed
-        tokens = frozenset(needed.keys() - self._code.captured.definitions.keys())
-        if not tokens:
-            return None
-        extra = self._extras.get(tokens)
-        if extra is None or (self._recheck and not extra.captured.is_current()):
-            if len(self._extras) >= _MAX_EXTRAS:
-                self._extras.clear()
-            extra = self._extras[tokens] = self._cache.extra_for(self._code, needed)
-        return extra
-
-    def pack_front(self, items: Sequence[Any], seconds: float) -> list[Any]:
-        """Pack the first item, and as many more as the time allows."""
-        packed = []
-        deadline = time.monotonic() + seconds
-        for item in items:
-            if type(item) is not Item:
-                item = self.pack(item) if self._glossary else self._prepare_one_of_many(item)
-            packed.append(item)
-            if time.monotonic() > deadline:
-                break
-        return packed
-
-    def _prepare_one_of_many(self, original: Any) -> Any:
-        """Like `prepare`, for items that can't change meanwhile: a large common part goes once."""
-        parts, common = reuse.parts_of(original), self._common
-        if parts and common and common.is_in(parts):
-            return (common.extra and self._pack_rest(original, common)) or self.prepare(original)
-        item = self.prepare(original)
-        if parts and type(item) is Item and item.pickle_bytes >= reuse.LARGE_PICKLE:
-            pairs = enumerate(zip(parts, self._last_parts, strict=False))
-            repeated = {
-                place: part
-                for place, (part, earlier) in pairs
-                if part is earlier and (type(part) not in ATOMS or sys.getsizeof(part) > 256)
-            }
-            self._last_parts = parts
-            if repeated:
-                self._common = _Common(repeated, self._send_ahead(repeated, item))
-        return item
-
-    def _send_ahead(self, repeated: dict[int, Any], example: Item) -> Extra | None:
-        assert self._encoder
-        classes = tuple(example.extra.captured.definitions.values()) if example.extra else ()
-        try:
-            extra = self._cache.extra_holding((repeated, classes))
-        except SerializationError:
-            return None
-        root = extra.captured.root
-        # Sending has shared their tensors. Where it can't, writes to them must be watched for.
-        copies_tensors = self._encoder.travel is not Travel.SENT and b"torch" in root.packed[0]
-        return None if copies_tensors or len(root.packed[0]) < reuse.LARGE_PICKLE else extra
+    def _look_for_common(self, parts: list[Any]) -> None:
+        """A generator counts however small it is, so that the same draws for all are noticed."""
+        earlier, self._last_parts = self._last_parts, parts
+        repeated = {
+            place: part
+            for place, (part, before) in enumerate(zip(parts, earlier, strict=False))
+            if part is before and (type(part) not in ATOMS or sys.getsizeof(part) > 256)
+        }
+        is_large = self._last_item and len(self._last_item.wire.packed[0]) >= LARGE_PICKLE
+        has_generator = any(map(is_generator, repeated.values()))
+        if repeated and (is_large or has_generator):
+            item = self.pack(repeated)
+            pays = not item.error and (has_generator or len(item.wire.packed[0]) >= LARGE_PICKLE)
+            mutable = _mutable_objects(repeated) if pays else {}
+            self._common = _Common(next(_common_ids), repeated, item if pays else None, mutable)
 
     def _pack_rest(self, original: Any, common: _Common) -> Item | None:
-        """None if the rest is tied to the common part, or needs a definition that it lacks."""
-        assert common.extra
-        captured = common.extra.captured
-        shape, rest = reuse.split(original, list(common.parts))
-        if not are_scalars(rest):
-            try:
-                own = Encoder(Travel.RETURNED).visit(rest)
-            except Exception:
-                return None
-            if any(map(captured.root.mutable_parts().__contains__, map(id, own))):
-                return None
-        item = self.pack((shape, rest))
-        if item.error or (
-            item.extra and item.extra.captured.definitions.keys() - captured.definitions.keys()
-        ):
+        """None if the rest is tied to the common parts, and so must be pickled with them."""
+        if common.item is None:
             return None
-        assert isinstance(item.wire, Boxed)
-        wire = item.wire._replace(extra=common.extra.id)
-        return item._replace(original=original, wire=wire, extra=common.extra)
+        rest = common_parts.without(original, common.parts)
+        label = common_parts.join(common_parts.without(original, common.parts), common.item.label)
+        item = self.pack(rest, label=label)
+        own = () if item.error or are_scalars(rest[1]) else _mutable_objects(rest)
+        if item.error or not common.mutable.keys().isdisjoint(own):
+            return None
+        return item._replace(wire=item.wire._replace(common=common.id), common=common.item)
 
-    def ship(self, items: Sequence[Any]) -> Shipment:
-        """The wire form of items that are each plain or packed."""
-        words = self._words  # First, since imap's thread may be learning them.
-        wires = [item.wire if type(item) is Item else item for item in items]
-        laden = [item for item in items if type(item) is Item and (item.handles or item.extra)]
-        extras = dict.fromkeys(filter(None, [self._words_extra, *(item.extra for item in laden)]))
-        handles = [handle for item in laden for handle in item.handles]
-        handles += [handle for extra in extras for handle in extra.captured.handles]
-        payloads = {extra.id: extra.captured.payload for extra in extras}
-        return Shipment(wires, True, payloads, words, list(dict.fromkeys(handles)))
+
+def _mutable_objects(value: Any) -> dict[int, Any]:
+    """By their ids, which no others can take while this holds them."""
+    reached = Encoder(Travel.RETURNED).visit(value)
+    return {
+        id(part): part for part in reached if type(part) is not tuple and not is_immutable(part)
+    }
+
+
+class Shipment(NamedTuple):
+    """The fields of a `RunBatch` that come from its items, and the handles that go with it."""
+
+    wires: Sequence[Any]
+    any_packed: bool = False
+    extras: dict[int, bytes] = {}  # noqa: RUF012
+    commons: dict[int, PackedItem] = {}  # noqa: RUF012
+    handles: Sequence[Handle] = ()
+
+
+def ship(items: Sequence[Any]) -> Shipment:
+    """The wire form of items that are each plain or packed."""
+    packed = [item for item in items if type(item) is Item]
+    if not packed:
+        return Shipment(items)
+    commons = {item.wire.common: item.common for item in packed if item.wire.common and item.common}
+    packed += commons.values()
+    extras = {item.extra.id: item.extra for item in packed if item.extra}
+    holders: list[Item | Extra] = [*packed, *extras.values()]
+    return Shipment(
+        [item.wire if type(item) is Item else item for item in items],
+        True,
+        {number: extra.payload for number, extra in extras.items()},
+        {number: common.wire for number, common in commons.items()},
+        list(dict.fromkeys(handle for each in holders for handle in each.handles)),
+    )
 
 
 def weight(value: Any) -> int:
-    """Roughly the bytes of an `Item`, or of a value in any of its forms on the wire."""
-    if type(value) is Item:
-        value = value.wire
+    """Roughly the bytes of a plain value, an `Item` or an outcome."""
     if type(value) in (tuple, list, dict):
         return sum(map(sys.getsizeof, value.values() if type(value) is dict else value))
-    if type(value) is not Boxed:
+    if type(value) not in (Item, Returned):
         return sys.getsizeof(value)
-    sources = [source for _, source in value.table[0]] if value.table else []
-    return len(value.data) + sum(len(each) if type(each) is bytes else each[2] for each in sources)
+    data, table = value.wire.packed if type(value) is Item else value.packed
+    sources = [entry.source for entry in table[0]] if table else []
+    return len(data) + sum(len(each) if type(each) is bytes else each[2] for each in sources)

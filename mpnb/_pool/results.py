@@ -3,14 +3,13 @@
 import contextlib
 import multiprocessing
 import sys
-import threading
-from collections import deque
 from collections.abc import Callable, Generator
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from mpnb._pickling import failures
-from mpnb._runtime.route import Route
-from mpnb._runtime.waiting import Bell, can_wait
+from mpnb._pool.job import Job
+from mpnb._runtime.lanes import Lane
+from mpnb._runtime.waiting import Waiters, can_wait
 from mpnb.errors import CancelledError
 
 T = TypeVar("T")
@@ -18,46 +17,16 @@ Callback = Callable[[Any], object] | None
 
 
 class Callbacks:
-    """Runs one pool's callbacks in order, off the driver's thread, so that they may block."""
+    """One pool's callbacks run in order, off the driver's thread, so that they may block."""
 
     def __init__(self) -> None:
-        self._queue: deque[Callable[[], None]] = deque()
-        self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
+        self.lane = Lane("mpnb-callbacks")
         self.owed: dict[AsyncResult[Any], None] = {}  # Results that leaving `with` waits for.
 
-    def add(self, step: Callable[[], None]) -> None:
-        with self._lock:
-            self._queue.append(step)
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, name="mpnb-callbacks", daemon=True
-                )
-                self._thread.start()
-
-    def is_current_thread(self) -> bool:
-        return self._thread is not None and self._thread.ident == threading.get_ident()
-
-    def join(self) -> None:
-        while (thread := self._thread) and not self.is_current_thread() and can_wait():
-            thread.join(0.2)
-
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                if not self._queue:
-                    self._thread = None
-                    return
-            self._queue.popleft()()
-
-
-class Source(Protocol):
-    """The call that a result belongs to."""
-
-    route: Route
-    callbacks: Callbacks
-
-    def cancel_result(self, result: "AsyncResult[Any]", even_running: bool) -> bool: ...
+    def wait_for_all(self) -> None:
+        while can_wait() and (waiting := [each for each in list(self.owed) if not each.ready()]):
+            for result in waiting:
+                result._wait()
 
 
 class AsyncResult(Generic[T]):
@@ -69,26 +38,27 @@ class AsyncResult(Generic[T]):
     _settled = False  # The outcome is known.
     _ready = False  # And its callback has run.
     _trace: Any = None
-    _item: Any = None
-    _index = -1
-    _on_ready: Bell | None = None
+    _index: int | None = None  # Its place in a run of `apply` calls.
+    _on_ready: Waiters | None = None
     _caller = 0  # The thread that is blocked in `apply`.
     _partial: Callable[[], dict[int, Any]] | None = None
 
-    def __init__(self, source: Source, callback: Callback, error_callback: Callback) -> None:
+    def __init__(
+        self, job: Job, runner: Callbacks, callback: Callback, error_callback: Callback
+    ) -> None:
         for each in (callback, error_callback) if callback is not error_callback else ():
             if each is not None and not callable(each):
                 raise TypeError(f"a callback must be callable, not {each!r}")
-        self._source: Source | None = source  # Until it ends; the call holds much memory.
-        self._route = source.route
-        self._runner = source.callbacks
+        self._job: Job | None = job  # Until it ends; a job holds much memory.
+        self._route, self._record = job.route, job.record
+        self._runner = runner
         self._callbacks = error_callback, callback
-        self._bell = Bell()
+        self._waiters = Waiters()
 
     def ready(self) -> bool:
         """Whether the call has ended, and its callback has run."""
         # A callback can't wait for callbacks, since they run one at a time.
-        return self._ready or (self._settled and self._runner.is_current_thread())
+        return self._ready or (self._settled and self._runner.lane.is_current_thread())
 
     def successful(self) -> bool:
         """Whether the call ended without an error. ValueError if it has not ended."""
@@ -121,8 +91,10 @@ class AsyncResult(Generic[T]):
         return self._cancel(even_running=True)
 
     def _cancel(self, even_running: bool) -> bool:
-        source = self._source
-        return source is not None and source.cancel_result(self, even_running)
+        job, index = self._job, self._index
+        if job is None or index is None:
+            return job is not None and job.driver.run(job.cancel)
+        return job.driver.run(lambda: not self._settled and job.cancel_item(index, even_running))
 
     def cancelled(self) -> bool:
         return self._settled and not self._success and isinstance(self._value, CancelledError)
@@ -132,6 +104,12 @@ class AsyncResult(Generic[T]):
         if self._partial:
             return self._partial()
         return {0: self._value} if self._settled and self._success else {}
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each item, for `pandas.DataFrame`."""
+        if job := self._job:
+            job.host.status()  # Which also tells the ledger what is running.
+        return self._record.table() if self._index is None else [self._record.row(self._index)]
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -149,10 +127,10 @@ class AsyncResult(Generic[T]):
 
     def _when_ready(self, notify: Callable[[], object]) -> None:
         """Call `notify` once, in any thread. It must not block."""
-        bell = vars(self).setdefault("_on_ready", Bell())
-        bell.append(notify)
+        waiters = vars(self).setdefault("_on_ready", Waiters())
+        waiters.append(notify)
         if self._ready:
-            bell.ring()
+            waiters.wake()
 
     def __repr__(self) -> str:
         state = "running" if not self._settled else "done" if self._success else "failed"
@@ -160,22 +138,22 @@ class AsyncResult(Generic[T]):
 
     def _wait(self, timeout: float | None = None) -> bool:
         __tracebackhide__ = True
-        return self._bell.wait_until(self.ready, timeout)
+        return self._waiters.wait_until(self.ready, timeout)
 
     def _settle(self, success: bool, value: Any) -> None:
         """In the driver's thread. Only the first outcome counts."""
         if self._settled:
             return
         self._success, self._value = success, value
-        self._item = self._source = None
+        self._job = None
         if not success:
             self._trace = value.__traceback__
         self._settled = True
         if self._callbacks[success] is None:
             self._finish()
         else:
-            self._bell.ring()
-            self._runner.add(self._call_back)
+            self._waiters.wake()
+            self._runner.lane.add(self._call_back)
 
     def _call_back(self) -> None:
         try:
@@ -190,7 +168,7 @@ class AsyncResult(Generic[T]):
         self._callbacks = None, None
         self._ready = True
         self._runner.owed.pop(self, None)
-        if self._bell:
-            self._bell.ring()
+        if self._waiters:
+            self._waiters.wake()
         if self._on_ready:
-            self._on_ready.ring()
+            self._on_ready.wake()

@@ -1,123 +1,195 @@
-"""The parent's view of a child that does one thing and exits: a `Process` or a rank."""
+"""One process, seen from its parent: a pool's worker, a `Process` or a rank, on any host."""
 
-import contextlib
-import os
 import signal
-import threading
 import time
-import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Protocol
 
-from mpnb._child.profile import Profile
-from mpnb._notebook import environment
-from mpnb._notebook.capture import Capture
-from mpnb._os import record, system
-from mpnb._os.channel import Message
+from mpnb import _protocol as protocol
+from mpnb._child.signals import PROBE_SIGNAL
+from mpnb._notebook.environment import Environment
+from mpnb._os import record
 from mpnb._os.handles import Handle
-from mpnb._pickling import diagnose
 from mpnb._runtime import driver, outbox
-from mpnb._runtime.crew import Crew
+from mpnb._runtime.ledger import JobRecord, Ledger, Run
 from mpnb._runtime.link import Link, Listener
 from mpnb._runtime.monitor import Monitor
 from mpnb._runtime.route import Route
+from mpnb._runtime.waiting import Waiters, can_wait
 from mpnb.errors import describe_exit
-from mpnb.status import WorkerState, WorkerStatus
+from mpnb.status import Outcome, WorkerState, WorkerStatus
 
-GRACE = 0.5  # Seconds between asking a child to stop and killing it.
-LOST = 255  # The exit code of a child whose own is unknown, as in the standard library.
+GRACE_SECONDS = 30.0  # For the handlers and `finally` blocks of a child that is being stopped.
+RESPONSE_SECONDS = 1.0  # For it to begin handling the signal.
+_PROBE_EVERY = 0.1
 
-Starter = Callable[[Listener, str, Profile, bool], Link]
+Starter = Callable[[Listener, protocol.Start], Link]
+
+
+class Owner(Protocol):
+    """Gives a child its work. It hears from the child in the driver's thread."""
+
+    def on_message(
+        self, child: "Child", message: protocol.FromChild, handles: Sequence[Handle]
+    ) -> None: ...
+
+    def on_exit(self, child: "Child") -> None: ...
+
+    def crashed(self, error: BaseException) -> None:
+        """mpnb's own code failed while it served the child."""
+
+
+@dataclass(slots=True)
+class Activity:
+    """What a child has been given: one item, or a batch whose position is in its record."""
+
+    job: JobRecord
+    next: int  # The first item that has no outcome yet.
+    since: float  # When that item began, as near as is known.
+    describe: Callable[[int], str]
+    batch: int | None = None
 
 
 class Child:
-    """Made in the caller's thread. It has the methods that `BaseProcess` wants of a Popen."""
+    """Its methods are for the driver's thread, unless they say otherwise."""
 
-    def __init__(self, profile: Profile, route: Route, crew: Crew | None, job: str) -> None:
+    def __init__(
+        self, slot: int, profile: protocol.Profile, route: Route, ledger: Ledger, owner: Owner
+    ) -> None:
+        self.slot = slot  # Its row in a snapshot.
         self.profile = profile
         self.monitor = Monitor(route)
+        self.owner: Owner | None = owner
         self.link: Link | None = None
-        self.exitcode: int | None = None
-        self.error: str | None = None  # A summary of what it raised, or of how it was lost.
-        self.stopped = False  # Whether it was asked to end.
-        self.started = time.monotonic()
-        self.waiters = 0
-        self._crew, self._job = crew, job
+        self.activity: Activity | None = None
+        self.is_ready = self.has_exited = False
+        self.is_leaving = False  # It has been asked to end, or will be once it is idle.
+        self.exitcode: int | None = None  # Also None if it could not be learned.
+        self.changed = Waiters()  # Woken when it gets its pid, and when it exits.
+        self.items_done = self.restarts = 0  # These three count its predecessors in the slot too.
+        self.last_error: str | None = None
+        self._ledger = ledger
         self._driver = driver.current()
-        self._work: Capture | None = None
-        self._has_begun = threading.Event()
-        with system.naming_the_descriptor_limit():
-            near, far = os.pipe()
-        self._sentinel, self._alive = Handle(near, 0), [Handle(far, 0)]
-        self._has_ended = threading.Event()
+        self._latest: tuple[JobRecord, int] | None = None  # The item that reported last.
+        self._environment: Environment | None = None
+        self._stopped_by: int | None = None
+        self._is_handling_stop = False
 
-    def start(self, starter: Starter, entry: str, work: Capture, *extra: Handle) -> None:
-        """Ask for the process. `wait_until_begun` waits for it."""
-        self._driver.run(self._start, starter, entry, environment.current(), work, extra)
+    def launch(self, starter: Starter, entry: str) -> None:
+        self.link = starter(self, protocol.Start(entry, self.profile, self.monitor.route.in_kernel))
 
-    def _start(
-        self,
-        starter: Starter,
-        entry: str,
-        surroundings: environment.Environment,
-        work: Capture,
-        extra: Sequence[Handle],
-    ) -> None:
-        link = self.link = starter(self, entry, self.profile, self.monitor.route.in_kernel)
-        if self._crew:
-            self._crew.add(self, self._job)
-        self._work = work  # A manager's proxy must live here until the child has its own.
-        link.send(("environment", surroundings.payload), surroundings.handles)
-        link.send(("work", work.payload), work.handles)
-        link.send(("extra", *self.extra()), extra)
+    def send(self, message: protocol.ToChild, handles: Sequence[Handle] = ()) -> None:
+        assert self.link
+        self.link.send(message, handles)
 
-    def extra(self) -> Message:
-        """What the child's entry point needs besides its work."""
-        return ()
+    def send_environment(self, environment: Environment) -> None:
+        if self._environment is not environment:
+            self._environment = environment
+            payload = environment.for_another_host() if self.where else environment.payload
+            self.send(protocol.SetEnvironment(payload), environment.handles)
 
-    def wait_until_begun(self) -> None:
-        _wait(self._has_begun, None)
-        if self.pid is None:
-            raise OSError(f"{self.profile.name} could not start: {self.error}")
+    # Its work.
 
-    # The link's events, in the driver's thread.
+    def end_items(self, count: int, outcome: Outcome) -> Run:
+        """The next items of its activity have ended."""
+        activity = self.activity
+        assert activity
+        items = range(activity.next, activity.next + count)
+        span = self._ledger.add_span(self.slot, activity.job, items, activity.since, outcome)
+        activity.next, activity.since = items.stop, span.end
+        return Run(items.start, items.stop, self.slot, (span.end - span.start) / count)
+
+    def position(self, batch: int) -> int | None:
+        """The last item of this batch that it has begun. For any thread, also after the exit."""
+        link = self.link
+        has_begun = link and link.read_record(record.BATCH) == batch
+        return link.read_record(record.POSITION) if link and has_begun else None
+
+    # Ending it.
+
+    def send_signal(self, number: int) -> None:
+        if self.link and not self.has_exited:
+            self.is_leaving = True
+            if number != signal.SIGKILL and self.pid:
+                self.link.signal(number)
+            else:
+                self.link.kill()
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+    def stop(self, number: int, grace: float = GRACE_SECONDS) -> None:
+        """Send a signal. Kill it if it is slow to handle that, after `grace`, or the second time."""
+        if self._stopped_by:
+            self.kill()
+            return
+        self._stopped_by, now = number, time.monotonic()
+        self.send_signal(number)
+        self._probe(now + min(grace, RESPONSE_SECONDS))
+        self.call_at(now + grace, Child.kill)
+
+    def _probe(self, deadline: float) -> None:
+        now = time.monotonic()
+        if self._is_handling_stop:
+            return
+        if now >= deadline:
+            self.kill()
+        else:
+            self.send_signal(PROBE_SIGNAL)
+            self.call_at(now + _PROBE_EVERY, lambda child: child._probe(deadline))
+
+    def call_at(self, when: float, action: Callable[["Child"], object]) -> None:
+        """Call `action(child)` if it is still running then. The timer does not keep it alive."""
+        reference = weakref.ref(self)
+
+        def act() -> None:
+            if (child := reference()) and not child.has_exited:
+                action(child)
+
+        self._driver.call_at(when, act)
+
+    # The link's events.
 
     def on_started(self) -> None:
-        self._has_begun.set()
+        self.changed.wake()
 
-    def on_message(self, message: Message, handles: Sequence[Handle]) -> None:
-        kind = message[0]
-        if kind == "loaded":
-            self._work = None
-        elif kind == "error":
-            self.error = message[1]
-        elif kind == "letters":
-            outbox.adopt(message[1], handles)
-        else:
+    def on_message(self, message: protocol.FromChild, handles: Sequence[Handle]) -> None:
+        if isinstance(message, protocol.Output):
             self.monitor.take(message)
+        elif isinstance(message, protocol.Report):
+            self._report(message)
+        elif isinstance(message, protocol.HandlesSignals):
+            self._is_handling_stop |= self._stopped_by in message.numbers
+        elif isinstance(message, protocol.QueueBacklog):
+            outbox.adopt(message, handles)
+        elif self.owner:
+            self.is_ready |= isinstance(message, protocol.Ready)
+            self.owner.on_message(self, message, handles)
+
+    def _report(self, report: protocol.Report) -> None:
+        if activity := self.activity:
+            for (position, name), points in report.points.items():
+                index = position if activity.batch else activity.next
+                activity.job.add_points(index, name, points)
+                self._latest = activity.job, index
 
     def on_exit(self, exitcode: int | None) -> None:
-        assert self.link
+        owner, self.owner, self.exitcode = self.owner, None, exitcode
         try:
             self.monitor.end_lines()
             self.monitor.route.finish()
-            if exitcode != 0 and not self.stopped:
-                self.error = self.error or self.link.trouble or describe_exit(exitcode)
+            if owner:
+                owner.on_exit(self)
         finally:
-            self._work = None
-            self.exitcode = LOST if exitcode is None else exitcode
-            if self._crew:
-                self._crew.remove(self)
-            self._alive.clear()
-            self._has_begun.set()
-            self._has_ended.set()
+            self.activity, self._environment, self.has_exited = None, None, True
+            self.changed.wake()
 
     def crashed(self, error: BaseException) -> None:
-        self.error = f"mpnb failed while serving it: {diagnose.summarize(error)}"
-        self.monitor.route.write(2, [f"{self.profile.name}: {self.error}\n"])
-        if self.link:
-            self.link.kill()
+        if self.owner:
+            self.owner.crashed(error)
+        self.kill()
 
     # For any thread.
 
@@ -126,90 +198,49 @@ class Child:
         return self.link.pid if self.link else None
 
     @property
-    def sentinel(self) -> int:
-        return self._sentinel.fd
+    def where(self) -> str:
+        return f" on {self.link.host}" if self.link and self.link.host else ""
 
-    def poll(self) -> int | None:
-        return self.exitcode
+    def describe_exit(self) -> str:
+        """Finish the sentence "The process ..."."""
+        trouble = self.link and self.link.trouble
+        return describe_exit(self.exitcode) + (f" ({trouble})" if trouble else "")
 
-    def wait(self, timeout: float | None = None) -> int | None:
-        self.waiters += 1
-        try:
-            # A finalizer may join from the driver's thread, which can't wait for itself.
-            if not self._driver.is_current_thread():
-                self._driver.check_usable()
-                _wait(self._has_ended, timeout)
-        finally:
-            self.waiters -= 1
-        return self.exitcode
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for its exit, where that is possible, and return whether it has exited."""
+        self._driver.check_usable()
+        return self.changed.wait_until(lambda: self.has_exited, timeout if can_wait() else 0)
 
-    def interrupt(self) -> None:
-        self._driver.call(self._signal, signal.SIGINT)
+    def wait_until_started(self) -> None:
+        self.changed.wait_until(lambda: self.pid or self.has_exited)
 
-    def terminate(self) -> None:
-        self._driver.call(self._signal, signal.SIGTERM)
-
-    def kill(self) -> None:
-        self._driver.call(self._signal, signal.SIGKILL)
-
-    def stop(self, number: int = signal.SIGTERM, grace: float = GRACE) -> None:
-        """Send a signal, and kill the child if it is still there after `grace` seconds."""
-        me = weakref.ref(self)  # The timer must not keep the results of a child that has ended.
-
-        def kill() -> None:
-            if child := me():
-                child.kill()
-
-        self._driver.call(self._signal, number)
-        self._driver.call(self._driver.call_at, time.monotonic() + grace, kill)
-
-    def _signal(self, number: int) -> None:
-        if self.link and self.exitcode is None:
-            self.stopped = True
-            if number != signal.SIGKILL and self.pid:
-                self.link.signal(number)
-            else:
-                self.link.kill()
-
-    def close(self) -> None:
-        with contextlib.suppress(AttributeError):
-            del self._sentinel
-
-    def __reduce__(self) -> Any:
-        """Of a started `Process`, another process can use only the pid."""
-        return types.SimpleNamespace, (), {"pid": self.pid}
-
-    def snapshot(self, index: int, job: int, now: float) -> WorkerStatus:
-        link, exitcode = self.link, self.exitcode
-        state: WorkerState = "running" if self.pid else "starting"
-        if exitcode is not None:
-            state = "dead" if self.failed else "exited"
-        running = state == "running"
+    def snapshot(self, now: float) -> WorkerStatus:
+        link, activity, latest = self.link, self.activity, self._latest
+        state: WorkerState = "running" if activity else "idle"
+        if self.has_exited:
+            state = "exited" if self.is_leaving or self.exitcode == 0 else "dead"
+        elif self.is_leaving or not self.is_ready:
+            state = "leaving" if self.is_leaving else "starting"
+        item = None
+        if activity and self.is_ready:
+            item = max(activity.next, (activity.batch and self.position(activity.batch)) or 0)
+        else:
+            activity = None
         return WorkerStatus(
-            index=index,
+            index=self.slot,
             pid=self.pid,
             state=state,
             host=link.host if link else None,
             device=self.profile.device,
-            job=job if running else None,
-            item=index if running else None,
-            item_repr=self.profile.name if running else None,
-            item_seconds=now - self.started if running else None,
-            items_done=int(exitcode == 0),
-            last_error=self.error,
-            exitcode=exitcode,
-            gpu_bytes=link.read_record(record.GPU_BYTES) if link and running else 0,
+            job=activity.job.id if activity else None,
+            item=item,
+            item_repr=activity.describe(item or 0) if activity else None,
+            item_seconds=max(0.0, now - activity.since) if activity else None,
+            items_done=self.items_done,
+            restarts=self.restarts,
+            last_error=self.last_error,
+            exitcode=self.exitcode,
+            gpu_bytes=link.read_record(record.GPU_BYTES) if link and not self.has_exited else 0,
             tracks=self.monitor.tracks(),
-            curves=self.monitor.curves(),
+            curves=latest[0].curves(latest[1]) if latest else (),
         )
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.exitcode) and (self.error is not None or not self.stopped)
-
-
-def _wait(event: threading.Event, timeout: float | None) -> None:
-    """Wait in short steps: a signal that is sent to another thread would not wake this one."""
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-    while not event.wait(min(0.2, deadline - time.monotonic())) and time.monotonic() < deadline:
-        pass

@@ -1,7 +1,8 @@
 """The one thread that does all of this process's talking to children.
 
 Other threads hand it functions. So engine state needs no locks, and a KeyboardInterrupt, which
-lands only in the main thread, can never leave it half changed.
+lands only in the main thread, can never leave it half changed. It does I/O and scheduling only:
+whatever may run the user's code, as pickling does, happens in the caller's thread or in a `Lane`.
 """
 
 import contextlib
@@ -17,13 +18,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from mpnb._os import system
-from mpnb._runtime.waiting import DRIVER_NAME, Bell
+from mpnb._runtime.waiting import DRIVER_NAME, Waiters
 
 T = TypeVar("T")
 Handler = Callable[[], object]
 
 READ, WRITE = select.POLLIN, select.POLLOUT
-_LONGEST_TURN = 5.0
 
 
 class Driver:
@@ -36,9 +36,6 @@ class Driver:
         self._poller, self._time_unit = system.poller()
         self._asleep = False
         self.forked = False
-        # Held except in the driver's sleep. Another thread that takes it may act as the driver.
-        self.turn_lock = threading.Lock()
-        self.left_undone: Handler | None = None  # Run if that thread does not finish its turn.
         self._alarm, self._bell = os.pipe()
         os.set_blocking(self._bell, False)
         self.watch(self._alarm, self._silence)
@@ -62,12 +59,6 @@ class Driver:
             pass
         self._calls.append((function, args))
 
-    def call_first(self, function: Callable[..., Any], *args: Any) -> None:
-        self._calls.appendleft((function, args))
-
-    def is_idle(self) -> bool:
-        return self._asleep and not self._calls and not self.left_undone
-
     def wake(self) -> None:
         if self._asleep and not self.forked:
             with contextlib.suppress(BlockingIOError):
@@ -79,14 +70,14 @@ class Driver:
         if self.is_current_thread():
             return function(*args)
         outcome: list[Any] = []
-        done = Bell()
+        done = Waiters()
 
         def attempt() -> None:
             try:
                 outcome[:] = function(*args), None
             except BaseException as error:
                 outcome[:] = None, error
-            done.ring()
+            done.wake()
 
         self.call(attempt)
         done.wait_until(lambda: outcome)
@@ -119,10 +110,6 @@ class Driver:
             return
         self._poller.modify(fd, READ | WRITE if on_writable else READ)
 
-    def mute(self, fd: int, muted: bool) -> None:
-        if fd in self._readers:
-            self._poller.modify(fd, 0 if muted else READ | WRITE * (fd in self._writers))
-
     def forget(self, fd: int) -> None:
         self._writers.pop(fd, None)
         if self._readers.pop(fd, None):
@@ -133,17 +120,12 @@ class Driver:
 
     def _loop(self) -> None:
         while True:
-            events = self._sleep()
-            # A signal handler that waits for us may have broken into another thread's turn.
-            locked = self.turn_lock.acquire(timeout=_LONGEST_TURN)
-            self._turn(events)
-            if locked:
-                self.turn_lock.release()
+            self._turn(self._sleep())
 
     def _sleep(self) -> list[tuple[int, int]]:
         calls, timers = self._calls, self._timers
         self._asleep = True
-        if calls or self.left_undone:
+        if calls:
             timeout: float | None = 0
         elif timers:
             timeout = min(max(0.0, timers[0][0] - time.monotonic()), 3600) * self._time_unit
@@ -155,9 +137,6 @@ class Driver:
 
     def _turn(self, events: list[tuple[int, int]]) -> None:
         calls, timers = self._calls, self._timers
-        if self.left_undone:
-            _guarded(self.left_undone)
-            self.left_undone = None
         # Calls come first, so that work submitted meanwhile is known when a worker comes free.
         for _ in range(len(calls)):
             function, args = calls.popleft()

@@ -7,17 +7,15 @@ import select
 import signal
 import socket
 import time
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from mpnb._child.profile import Profile
 from mpnb._os import forkserver, record, system
-from mpnb._os.channel import Channel, Delivery, Message
+from mpnb._os.channel import RETRY_SECONDS, Channel
 from mpnb._os.handles import Handle
 from mpnb._os.server import NUMBER
+from mpnb._protocol import Control, FromChild, Start, Text, ToChild
 from mpnb._runtime import driver
-
-_STAY_AWAKE_SECONDS = 0.0002  # Going to sleep and being woken would add a sixth to a quick call.
 
 
 class Listener(Protocol):
@@ -26,7 +24,7 @@ class Listener(Protocol):
     def on_started(self) -> None:
         """The child exists, and the link has its pid."""
 
-    def on_message(self, message: Message, handles: Sequence[Handle]) -> None: ...
+    def on_message(self, message: FromChild, handles: Sequence[Handle]) -> None: ...
 
     def on_exit(self, exitcode: int | None) -> None:
         """The last call. Every whole message that the child sent has been delivered."""
@@ -42,9 +40,9 @@ class Link(Protocol):
     host: str | None
     trouble: str  # Why it never started, or was lost, if that is known.
 
-    def send(self, message: Message, handles: Sequence[Handle] = ()) -> None: ...
+    def send(self, message: ToChild, handles: Sequence[Handle] = ()) -> None: ...
 
-    def send_control(self, message: Message) -> None:
+    def send_control(self, message: Control) -> None:
         """Reach the child even while its main thread is busy."""
 
     def signal(self, number: int) -> None:
@@ -57,17 +55,12 @@ class Link(Protocol):
 
 
 class LocalLink:
-    """A child of the fork server, which runs `entry(parent)`: a name such as "module:function"."""
+    """A child of the fork server."""
 
     host: str | None = None
 
     def __init__(
-        self,
-        listener: Listener,
-        entry: str,
-        profile: Profile,
-        in_kernel: bool,
-        server: forkserver.Server | None = None,
+        self, listener: Listener, start: Start, server: forkserver.Server | None = None
     ) -> None:
         self.pid: int | None = None
         self.trouble = ""
@@ -81,16 +74,16 @@ class LocalLink:
             self._connect(self._server)
         record.of_children[self] = self._record
         self._driver.watch(self._channel.socket.fileno(), self._read_channel)
-        self._reply_poller = select.poll()
-        self._reply_poller.register(self._channel.socket, select.POLLIN)
         self._driver.watch(self._status.fd, self._read_status)
         for fd in self._pipes:
             self._pipe_poller.register(fd, select.POLLIN)
             self._driver.watch(fd, self._read_pipes)
         authkey = bytes(multiprocessing.current_process().authkey)
-        self.send(("start", entry, tuple(profile), authkey, in_kernel))
+        self.send(start._replace(authkey=authkey))
 
     def _connect(self, server: forkserver.Server) -> None:
+        self._channel: Channel[ToChild, FromChild]
+        self._control: Channel[Control, None]
         self._channel, far_channel = _channel()
         self._control, far_control = _channel()
         self._status, far_status = _pipe()
@@ -102,26 +95,30 @@ class LocalLink:
         record_file = record.create()
         self._record = record.open_record(record_file)
         self._lifeline = forkserver.Lifeline()
-        handles = far_channel, far_control, *far_pipes, record_file
-        server.fork("mpnb._child.bootstrap:main", far_status, self._lifeline, *handles)
+        # Kept until the child has them: macOS empties a socket that only a message holds.
+        self._far_ends = [far_channel, far_control, *far_pipes, record_file]
+        server.fork("mpnb._child.bootstrap:main", far_status, self._lifeline, *self._far_ends)
 
-    def send(self, message: Message, handles: Sequence[Handle] = ()) -> None:
+    def send(self, message: ToChild, handles: Sequence[Handle] = ()) -> None:
         if self._channel_open:
-            try:
-                if not self._channel.send(message, handles):
-                    self._driver.watch_writable(self._channel.socket.fileno(), self._flush)
-            except ConnectionError:
-                pass  # Its exit will be heard of.
+            self._push(lambda: self._channel.send(message, handles))
 
     def _flush(self) -> None:
-        try:
-            flushed = self._channel.flush()
-        except ConnectionError:
-            flushed = True
-        if flushed:
-            self._driver.watch_writable(self._channel.socket.fileno(), None)
+        if self._channel_open:
+            self._push(self._channel.flush)
 
-    def send_control(self, message: Message) -> None:
+    def _push(self, attempt: Callable[[], bool]) -> None:
+        try:
+            is_done = attempt()
+        except ConnectionError:
+            is_done = True  # Its exit will be heard of.
+        is_stalled = not is_done and self._channel.is_stalled
+        if is_stalled:
+            self._driver.call_at(time.monotonic() + RETRY_SECONDS, self._flush)
+        on_writable = None if is_done or is_stalled else self._flush
+        self._driver.watch_writable(self._channel.socket.fileno(), on_writable)
+
+    def send_control(self, message: Control) -> None:
         with contextlib.suppress(OSError):
             self._control.send(message)
 
@@ -155,46 +152,17 @@ class LocalLink:
             if not self._server_there:
                 self._end(None)
             return False
-        self.deliver(deliveries)
-        return True
-
-    def deliver(self, deliveries: list[Delivery]) -> None:
         assert self._listener
         self._read_pipes()  # What C code wrote before these messages comes before them.
         for message, handles in deliveries:
             self._listener.on_message(message, handles)
-
-    def exchange(
-        self, message: Message, handles: Sequence[Handle], seconds: float
-    ) -> list[Delivery]:
-        """Send, and return what comes back within a time, without waking the driver.
-
-        Output that waits in the pipes is marked by one more, empty, message.
-        """
-        fd = self._channel.socket.fileno()
-        self._driver.mute(fd, True)
-        try:
-            self.send(message, handles)
-            heard = self._channel.receive() if self._await_reply(seconds) else []
-        except (EOFError, BlockingIOError):
-            heard = []  # The driver will meet the end in its turn.
-        finally:
-            self._driver.mute(fd, False)
-        return [(("bytes", 1, b""), ()), *heard] if self._pipe_poller.poll(0) else heard
-
-    def _await_reply(self, seconds: float) -> bool:
-        poll, awake_until = self._reply_poller.poll, time.monotonic() + _STAY_AWAKE_SECONDS
-        while time.monotonic() < awake_until:
-            if poll(0):
-                return True
-            os.sched_yield()  # The child may need this core.
-        return bool(poll(seconds * 1000))
+        return True
 
     def _read_pipes(self) -> None:
         for fd, _ in self._pipe_poller.poll(0):
             assert self._listener
             if data := os.read(fd, 1 << 16):  # A pipe holds no more than this.
-                self._listener.on_message(("bytes", self._pipes[fd][0], data), ())
+                self._listener.on_message(Text(self._pipes[fd][0], data, from_pipe=True), ())
             else:
                 self._pipe_poller.unregister(fd)
                 self._driver.forget(fd)
@@ -205,6 +173,7 @@ class LocalLink:
             data = os.read(self._status.fd, NUMBER.size)
         except BlockingIOError:
             return
+        self._far_ends.clear()
         if not data:
             # The fork server has died. A child that has started lives on without it.
             self._driver.forget(self._status.fd)
@@ -244,10 +213,9 @@ class LocalLink:
         listener.on_exit(exitcode)
 
 
-def _channel() -> tuple[Channel, Handle]:
+def _channel() -> tuple[Channel[Any, Any], Handle]:
     near, far = socket.socketpair()
-    near.setblocking(False)
-    return Channel(near), Handle(far.detach())
+    return Channel(near, blocking=False), Handle(far.detach())
 
 
 def _pipe() -> tuple[Handle, Handle]:

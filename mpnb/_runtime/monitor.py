@@ -1,16 +1,12 @@
-"""What one child says apart from results: text, displays, log records, bars and curves."""
+"""What one child says apart from results: text, displays, log records and bars."""
 
 import codecs
 import re
-import time
-from typing import Any
 
-from mpnb._os.channel import Message
+from mpnb._protocol import ClearOutput, Display, Log, Output, Progress, Text
 from mpnb._runtime.route import Route
-from mpnb.status import Curve, Track
+from mpnb.status import Track
 
-_MAX_POINTS = 512
-_MAX_CURVES = 16
 _MAX_PARTIAL = 1 << 20
 _CURSOR_UP = "\x1b[A"
 # "label:  40%|####      | 4/10 [00:01<00:02, 3.00it/s]", or "label: 4it [00:01, 3.00it/s]".
@@ -29,24 +25,23 @@ class _Lines:
 class Monitor:
     def __init__(self, route: Route) -> None:
         self.route = route
-        self._streams: dict[tuple[str, int], _Lines] = {}
+        self._streams: dict[tuple[bool, int], _Lines] = {}
         self._tracks: dict[object, Track] = {}
-        self._curves: dict[str, list[tuple[float, float]]] = {}
 
-    def take(self, message: Message) -> bool:
-        """Deal with a message, unless it is not of a monitor's kinds."""
-        kind, *body = message
-        if kind in ("text", "bytes"):
-            self._text(kind, *body)
-        elif kind in ("display", "clear", "log"):
-            getattr(self.route, kind)(*body)
-        elif kind == "track":
-            self._track(*body)
-        elif kind == "report":
-            self._report(*body)
-        else:
-            return False
-        return True
+    def take(self, message: Output) -> None:
+        match message:
+            case Text():
+                self._text(message)
+            case Display(bundle):
+                self.route.display(bundle)
+            case ClearOutput(wait):
+                self.route.clear(wait)
+            case Log(fields, handled_by):
+                self.route.log(fields, handled_by)
+            case Progress(bar, Track() as track):
+                self._tracks[bar] = track
+            case Progress(bar, None):
+                self._tracks.pop(bar, None)
 
     def end_lines(self) -> None:
         """The work has ended, so a line without an end will get none."""
@@ -61,16 +56,11 @@ class Monitor:
     def tracks(self) -> tuple[Track, ...]:
         return tuple(self._tracks.copy().values())
 
-    def curves(self) -> tuple[Curve, ...]:
-        return tuple(Curve(name, tuple(points)) for name, points in self._curves.copy().items())
-
-    def clear_curves(self) -> None:
-        self._curves = {}
-
-    def _text(self, kind: str, stream: int, data: bytes) -> None:
-        lines = self._streams.get((kind, stream))
+    def _text(self, message: Text) -> None:
+        stream, data, from_pipe = message
+        lines = self._streams.get((from_pipe, stream))
         if lines is None:
-            lines = self._streams[kind, stream] = _Lines()
+            lines = self._streams[from_pipe, stream] = _Lines()
         text = lines.decode(data)
         if (text.startswith("\r") or lines.after_bar) and self._is_bar(lines, text):
             return
@@ -92,22 +82,3 @@ class Monitor:
         elif rest:
             lines.after_bar = False
         return lines.after_bar
-
-    def _track(self, bar: int, state: Any) -> None:
-        if state:
-            self._tracks[bar] = Track(*state)
-        else:
-            self._tracks.pop(bar, None)
-
-    def _report(self, curves: dict[str, list[tuple[float, float]]]) -> None:
-        now = time.monotonic()
-        for name, new in curves.items():
-            if name in self._curves or len(self._curves) < _MAX_CURVES:
-                points = self._curves.get(name, []) + [(now - age, value) for age, value in new]
-                self._curves[name] = _evenly(points) if len(points) > _MAX_POINTS else points
-
-
-def _evenly(points: list[tuple[float, float]]) -> list[tuple[float, float]]:
-    """At most half of the limit, spread over the whole time, with the latest among them."""
-    step = (points[-1][0] - points[0][0]) / (_MAX_POINTS // 2) or 1.0
-    return [points[0], *{(at - points[0][0]) // step: (at, value) for at, value in points}.values()]

@@ -18,6 +18,7 @@ from mpnb._child import parent
 from mpnb._compat import multiprocessing_internals
 from mpnb._os.datagrams import Datagram, End
 from mpnb._os.handles import Handle
+from mpnb._protocol import QueueBacklog
 
 _FLUSH_EVERY = 16
 
@@ -90,13 +91,13 @@ class Outbox:
         if letters:
             handles = {each.key: each for _, carried in letters for each in carried}
             named = [(data, [each.key for each in carried]) for data, carried in letters]
-            link.send(("letters", named), [self.end.handle, *handles.values()])
+            link.send(QueueBacklog(named), [self.end.handle, *handles.values()])
 
 
-def adopt(letters: list[tuple[bytes, list[int]]], handles: Sequence[Handle]) -> None:
+def adopt(backlog: QueueBacklog, handles: Sequence[Handle]) -> None:
     """In the parent: deliver what a child has handed over."""
     outbox = Outbox.of(handles[0])
-    outbox.waiting += [(data, list(map(Handle.find, keys))) for data, keys in letters]
+    outbox.waiting += [(data, list(map(Handle.find, keys))) for data, keys in backlog.datagrams]
     outbox._start_feeder()
 
 

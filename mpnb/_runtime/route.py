@@ -23,13 +23,18 @@ def kernel_shell() -> Any:
     return shell if hasattr(shell, "kernel") else None
 
 
+def _current_cell() -> str | None:
+    header = getattr(sys.stdout, "parent_header", None)
+    return header.get("msg_id") if header else None
+
+
 class Route:
     """Made in the caller's thread. ipykernel finds the cell in a context variable."""
 
     def __init__(self) -> None:
         self._context = contextvars.copy_context()
         self._streams = {1: sys.stdout, 2: sys.stderr}
-        self.cell = getattr(sys.stdout, "parent_header", None)
+        self.cell = _current_cell()
         self._shell = kernel_shell()
         self._allowance = float(_BURST_LINES)
         self._topped_up = 0.0
@@ -41,8 +46,7 @@ class Route:
 
     def is_here(self) -> bool:
         """Whether a route made now would lead to the same place."""
-        stdout = sys.stdout
-        return stdout is self._streams[1] and getattr(stdout, "parent_header", None) is self.cell
+        return sys.stdout is self._streams[1] and _current_cell() == self.cell
 
     def run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return self._context.copy().run(function, *args, **kwargs)

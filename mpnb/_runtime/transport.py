@@ -3,10 +3,10 @@
 from typing import Any
 
 from mpnb import _checks
-from mpnb._child.profile import Profile
 from mpnb._notebook.capture import Capture
 from mpnb._os import system
 from mpnb._pickling.encoder import Encoder, Travel
+from mpnb._protocol import Start
 from mpnb._runtime.link import Link, Listener, LocalLink
 
 
@@ -34,21 +34,14 @@ class Transport:
     def vet(self, captured: Capture) -> None:
         """Raise if the children could not be given this."""
 
-    def item_encoder(self) -> Encoder:
-        return Encoder(Travel.SENT)
+    def item_encoder(self, steady: bool) -> Encoder:
+        """`steady` says that nothing changes between one item and the next."""
+        return Encoder(Travel.ARGUMENT, steady=steady)
 
     # In the driver's thread, so these must not block.
 
-    def start(self, listener: Listener, entry: str, profile: Profile, in_kernel: bool) -> Link:
-        return LocalLink(listener, entry, profile, in_kernel)
+    def start(self, listener: Listener, start: Start) -> Link:
+        return LocalLink(listener, start)
 
     def close(self) -> None:
         """Every child has exited."""
-
-
-def transport_for(cluster: Any) -> Transport:
-    if cluster is None:
-        return Transport()
-    from mpnb._cluster import ClusterTransport
-
-    return ClusterTransport(cluster)

@@ -17,24 +17,24 @@ def can_wait() -> bool:
     return not sys.is_finalizing() and threading.current_thread().name != DRIVER_NAME
 
 
-class Bell(list[Callable[[], object]]):
-    """A list of functions to call once, at the next ring.
+class Waiters(list[Callable[[], object]]):
+    """A list of functions to call once, at the next `wake`.
 
     Unlike a Condition it has no lock, which an interrupted waiter could leave held.
     """
 
     __slots__ = ()
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         while self:
             try:
-                wake = self.pop()
+                notify = self.pop()
             except IndexError:
                 return
-            wake()
+            notify()
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
-        """Whoever makes the condition true must ring afterwards."""
+        """Whoever makes the condition true must call `wake` afterwards."""
         __tracebackhide__ = True
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         try:

@@ -17,9 +17,9 @@ from joblib.parallel import (
     SequentialBackend,
 )
 
+from mpnb._notebook.code import name_of
 from mpnb._pool.results import AsyncResult
 from mpnb.pool import Pool
-from mpnb.processes.process import name_of
 
 _Outcome = list[Any] | BaseException
 

@@ -23,8 +23,7 @@ _METHOD = "forkserver"
 
 def launch(child: Any) -> Any:
     try:
-        child._method = _METHOD
-        return process.Process._launch(child)
+        return process.launch(child, _METHOD)
     except SerializationError as error:
         if not fallback.is_needed(error):
             raise

@@ -4,18 +4,23 @@ import functools
 import multiprocessing
 import os
 import sys
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from mpnb import widgets
-from mpnb._child.profile import Profile
 from mpnb._compat import multiprocessing_internals
 from mpnb._notebook import capture
+from mpnb._notebook.code import name_of
 from mpnb._os import forkserver
 from mpnb._pickling import primitives  # noqa: F401
-from mpnb._runtime.child import Child, Starter
-from mpnb._runtime.crew import Crew
+from mpnb._protocol import Profile
+from mpnb._runtime.arguments import Parameters
+from mpnb._runtime.child import Starter
+from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.link import LocalLink
 from mpnb._runtime.route import Route, kernel_shell
+from mpnb._runtime.supervisor import Supervisor, draw_seed
+from mpnb.processes.popen import Popen
 
 METHODS = ("forkserver", "spawn", "fork")
 
@@ -35,9 +40,35 @@ def local_starter(method: str | None) -> Starter:
     return LocalLink
 
 
-def name_of(function: Any) -> str:
-    function = getattr(function, "func", function)
-    return str(getattr(function, "__name__", type(function).__name__))
+def launch(process: BaseProcess, method: str | None) -> Popen:
+    target = multiprocessing_internals.target_of(process)
+    title = name_of(process if target is None else target)
+    route, starter = Route(), local_starter(method)
+    work = capture.capture(process, f"the process for `{title}` holds a value")
+    # A service is not shown, and not interrupted: the object that it serves ends it.
+    is_service = multiprocessing_internals.is_service(target)
+    supervisor = Supervisor(title, is_service=True) if is_service else _cells.supervisor_for(route)
+    # A DataLoader has drawn its workers' seeds already, and must shuffle as it does with torch.
+    seed = int.from_bytes(os.urandom(8)) if is_service else draw_seed()
+    popen = Popen(supervisor, _job_for(supervisor, title, route))
+    try:
+        profile = Profile(process.name, 0, 1, threads=1, seed=(seed,))
+        popen.start(profile, "mpnb._child.process:run_process", route, starter, work)
+        del work
+        if not is_service:
+            widgets.watch(supervisor, None)
+        end_with_the_notebook()
+        popen.wait_until_started()
+    except BaseException:
+        popen.kill()
+        raise
+    return popen
+
+
+def _job_for(supervisor: Supervisor, name: str, route: Route) -> JobRecord:
+    """Processes that run one function at about the same time are the items of one job."""
+    job = supervisor.ledger.recent(name)
+    return job or JobRecord(name, "process", True, route.cell, Parameters())
 
 
 class Process(multiprocessing_internals.StartedBy):
@@ -49,26 +80,8 @@ class Process(multiprocessing_internals.StartedBy):
 
     _method: str | None = None
 
-    def _launch(self) -> Child:
-        target = multiprocessing_internals.target_of(self)
-        title = name_of(self if target is None else target)
-        route = Route()
-        starter = local_starter(self._method)
-        work = capture.capture(self, f"the process for `{title}` holds a value")
-        # A service is not shown, and not interrupted: the object that it serves ends it.
-        crew = None if multiprocessing_internals.is_service(target) else _cells.crew_for(route)
-        child = Child(Profile(self.name, 0, 1, threads=1), route, crew, title)
-        try:
-            child.start(starter, "mpnb._child.process:run_process", work)
-            del work
-            if crew:
-                widgets.watch(crew, None)
-            end_with_the_notebook()
-            child.wait_until_begun()
-        except BaseException:
-            child.kill()
-            raise
-        return child
+    def _launch(self) -> Popen:
+        return launch(self, self._method)
 
     def join(self, timeout: float | None = None) -> None:
         try:
@@ -90,28 +103,28 @@ class _Cells:
     """Keeps the processes that the running cell has started. A script is one long cell."""
 
     def __init__(self) -> None:
-        self._crew: Crew | None = None
+        self._supervisor: Supervisor | None = None
         self._cell: object = None
         self._shell: Any = None
 
-    def crew_for(self, route: Route) -> Crew:
+    def supervisor_for(self, route: Route) -> Supervisor:
         if self._shell is None and (shell := kernel_shell()):
             self._shell = shell
             shell.events.register("post_run_cell", self._cell_ends)
-        crew = self._crew
-        if crew is None or self._cell is not route.cell:
-            crew = self._crew = Crew("Processes", "process")
+        supervisor = self._supervisor
+        if supervisor is None or self._cell != route.cell:
+            supervisor = self._supervisor = Supervisor("Processes")
             self._cell = route.cell
-        return crew
+        return supervisor
 
     def interrupt(self) -> None:
-        if self._crew and self._cell is Route().cell:
-            self._crew.interrupt()
+        if self._supervisor and self._cell == Route().cell:
+            self._supervisor.interrupt()
 
     def _cell_ends(self, result: Any) -> None:
         if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
             self.interrupt()
-        self._crew = None
+        self._supervisor = None
 
 
 @functools.cache

@@ -180,11 +180,11 @@ def test_code_crosses_once_per_host(pool):
 
 
 def test_dask_workers_that_share_no_files_each_get_a_copy(pool, monkeypatch):
-    from mpnb._cluster.files import Stock
+    from mpnb._cluster.files import HostFiles
 
-    confirm = Stock.confirm
+    confirm = HostFiles.confirm
     elsewhere = "/proc/self/fd/0", 0, 0  # As a path from another container would be.
-    monkeypatch.setattr(Stock, "confirm", lambda self, name, _: confirm(self, name, elsewhere))
+    monkeypatch.setattr(HostFiles, "confirm", lambda self, name, _: confirm(self, name, elsewhere))
     data = np.arange(MIB, dtype=np.float64)
     before = bytes_sent(pool)
     assert pool.broadcast(lambda: data.sum()) == [data.sum()] * 2
@@ -192,11 +192,13 @@ def test_dask_workers_that_share_no_files_each_get_a_copy(pool, monkeypatch):
 
 
 def test_a_repeated_argument_crosses_once_and_each_other_item_goes_to_one_worker(pool, monkeypatch):
-    from mpnb._cluster.files import Stock
+    from mpnb._cluster.files import HostFiles
 
     common, rows = torch.rand(2 * MIB), [torch.rand(MIB // 4) for _ in range(64)]
-    confirm, stored = Stock.confirm, []
-    monkeypatch.setattr(Stock, "confirm", lambda *args: (stored.append(args[1]), confirm(*args)))
+    confirm, stored = HostFiles.confirm, []
+    monkeypatch.setattr(
+        HostFiles, "confirm", lambda *args: (stored.append(args[1]), confirm(*args))
+    )
     job = pool.starmap_async(lambda x, row: x[7] + row[-1], [(common, row) for row in rows])
     assert job.get(60) == [common[7] + row[-1] for row in rows]
     sizes = [nbytes for _, _, nbytes in stored]

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from tests.support import is_gone
+from tests.support import is_gone, wait_until
 
 DDP = """
     import copy, torch, torch.distributed as dist, mpnb as mp
@@ -83,7 +83,7 @@ def test_an_interrupt_stops_ranks_that_wait_in_a_collective(kernel):
     kernel.wait(lambda: cell.stdout.count("\n") == 2)
     kernel.interrupt()
     assert kernel.finish(cell).error == "KeyboardInterrupt"
-    assert all(is_gone(int(pid)) for pid in cell.stdout.split())
+    wait_until(lambda: all(is_gone(int(pid)) for pid in cell.stdout.split()), 5)
     assert ast.literal_eval(kernel.run("mpnb.spawn(abs, nprocs=2)").result) == [0, 1]
 
 

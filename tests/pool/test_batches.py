@@ -18,7 +18,7 @@ import mpnb
 from mpnb._pickling.encoder import Encoder, Travel, unpack
 from mpnb._pickling.plain import NOT_PLAIN, all_plain, plain
 
-MANY = 3000  # Enough for a glossary, and for batches of every size.
+MANY = 3000  # Enough for batches of every size.
 
 
 def calls(pool):
@@ -249,7 +249,7 @@ def test_chunks_do_not_wait_behind_a_slow_one(make_pool, flag):
     assert owners[2000] == owners[2001] != owners[2002] == owners[2003]
 
 
-@pytest.mark.parametrize("how", ["imap", "chunks of 1", "chunks of 10", "seeded"])
+@pytest.mark.parametrize("how", ["chunks of 1", "chunks of 10", "seeded"])
 def test_a_rare_change_to_a_large_argument_stays_in_its_chunk(make_pool, how):
     def task(table, index):
         seen = table[0]
@@ -259,10 +259,7 @@ def test_a_rare_change_to_a_large_argument_stays_in_its_chunk(make_pool, how):
 
     pool = make_pool(seed=0) if how == "seeded" else make_pool()
     function = functools.partial(task, list(range(5000)))
-    if how == "imap":
-        results = list(pool.imap(function, range(1000)))
-    else:
-        results = pool.map(function, range(1000), int(how.split()[-1]) if "of" in how else None)
+    results = pool.map(function, range(1000), int(how.split()[-1]) if "of" in how else None)
     assert results == [0] * 1000
 
 

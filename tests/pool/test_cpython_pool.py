@@ -11,6 +11,7 @@ suite = pytest.importorskip("test._test_multiprocessing", reason="this Python ha
 
 PRIVATE = "pins a private attribute of multiprocessing.Pool"
 EXCLUDED = {
+    "test_map_no_failfast": "`map` raises the first error at once",
     "test_make_pool": PRIVATE,
     "test_pool_worker_lifetime": PRIVATE,
     "test_resource_warning": PRIVATE,

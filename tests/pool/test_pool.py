@@ -271,7 +271,7 @@ def test_imap_reads_a_bounded_way_ahead_of_a_slow_reader(make_pool, size, limit)
     for _ in range(10):
         assert len(next(results)) == size
 
-    call = results._call
+    call = results._job
 
     def stalled():
         job = pool.status().jobs[-1]
@@ -602,7 +602,7 @@ def test_imap_stops_reading_ahead_when_items_grow(pool):
 
     results = pool.imap(bool, source())
     assert sum(itertools.islice(results, 100_001)) == 100_000
-    wait_until(lambda: results._call.has_room)
+    wait_until(lambda: results._job.changed and results._job.is_idle())
     assert next(read) < 100
 
 

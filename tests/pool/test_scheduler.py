@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from mpnb._pool.jobs import Job, Loss, State
 from mpnb._pool.scheduler import Scheduler
+from mpnb._pool.work import Loss, State, Work
 from mpnb._runtime.transport import Transport
 
 
@@ -18,7 +18,7 @@ class World:
         self.scheduler = Scheduler(self, size or self.random.randint(1, 4), max_tasks, Transport)
         self.now = 0.0
         self.jobs = []
-        self.running = {}  # By seat: the batch, its last begun item, and where it will stop.
+        self.running = {}  # By slot: the batch, its last begun item, and where it will stop.
         self.doomed = set()
         self.runs = collections.Counter()
         self.ends = collections.Counter()
@@ -26,49 +26,47 @@ class World:
 
     # Effects.
 
-    def start(self, seat):
-        assert seat not in self.running and seat not in self.doomed
+    def start(self, slot):
+        assert slot not in self.running and slot not in self.doomed
 
     def run(self, batch):
-        assert batch.seat not in self.running and batch.first < batch.stop
-        stop = (
-            batch.stop if batch.job.chunksize else self.random.randint(batch.first + 1, batch.stop)
-        )
-        assert not any((batch.job, index) in self.cancelled for index in range(batch.first, stop))
-        self.running[batch.seat] = [batch, batch.first - 1, stop]
-        return stop
+        assert batch.slot not in self.running and batch.first < batch.stop
+        stop = batch.stop
+        assert not any((batch.work, index) in self.cancelled for index in range(batch.first, stop))
+        self.running[batch.slot] = [batch, batch.first - 1, stop]
 
-    def hurry(self, batch, cut):
-        state = self.running[batch.seat]
+    def preempt(self, batch, cut):
+        state = self.running[batch.slot]
         if self.random.random() < 0.8:  # A worker that holds the GIL does not hear it.
-            chunk = 1 if cut else batch.job.chunksize
+            chunk = 1 if cut else batch.work.chunksize
             begun = max(0 if cut else 1, state[1] + 1 - batch.first)
             state[2] = min(state[2], batch.first + -(-begun // chunk) * chunk)
 
     def position(self, batch):
-        return self.running[batch.seat][1]
+        return self.running[batch.slot][1]
 
-    def kill(self, seat):
-        self.doomed.add(seat)
+    def kill(self, slot):
+        self.doomed.add(slot)
 
-    def retire(self, seat):
-        assert seat not in self.running
-        self.doomed.add(seat)
+    def retire(self, slot):
+        assert slot not in self.running
+        self.doomed.add(slot)
 
     def lose(self, batch, index, loss):
-        self.ends[batch.job, index] += 1
-        assert loss is not Loss.TIMED_OUT or batch.job.timeout
+        self.ends[batch.work, index] += 1
+        assert loss is not Loss.TIMED_OUT or batch.work.timeout
         if self.random.random() < 0.1:
-            self.scheduler.cancel(batch.job, self.now, kill=False)
+            self.scheduler.cancel(batch.work, self.now, kill=False)
 
     # Events.
 
     def submit(self):
         choice = self.random.choice
-        job = Job(choice([None, None, 1, 5]), choice([None, None, None, 0.3]), choice([0, 0, 2]))
+        job = Work(choice([None, None, 1, 5]), choice([None, None, None, 0.3]), choice([0, 0, 2]))
         self.jobs.append(job)
         if self.random.random() < 0.1:
-            self.scheduler.broadcast(job, self.scheduler.size)
+            job.pinned = True
+            self.scheduler.feed(job, self.scheduler.size)
         else:
             self.scheduler.feed(job, self.random.randint(0, 60))
 
@@ -77,37 +75,37 @@ class World:
             job = self.random.choice(jobs)
             self.scheduler.feed(job, job.fed + self.random.randint(1, 20))
 
-    def work(self, seat=None):
-        seat = seat or self.random.choice(self.scheduler.seats)
-        if seat in self.doomed and (seat not in self.running or self.random.random() < 0.7):
-            self.die(seat)
-        elif seat.state is State.STARTING:
-            self.scheduler.worker_ready(seat)
-        elif seat in self.running:
-            self.advance(seat)
+    def work(self, slot=None):
+        slot = slot or self.random.choice(self.scheduler.slots)
+        if slot in self.doomed and (slot not in self.running or self.random.random() < 0.7):
+            self.die(slot)
+        elif slot.state is State.STARTING:
+            self.scheduler.worker_ready(slot)
+        elif slot in self.running:
+            self.advance(slot)
 
-    def advance(self, seat):
-        batch, position, stop = state = self.running[seat]
-        if batch.job.timeout and position < batch.first:
+    def advance(self, slot):
+        batch, position, stop = state = self.running[slot]
+        if batch.work.timeout and position < batch.first:
             self.scheduler.began(batch, self.now)
         state[1] = self.random.randint(position, max(position, stop - 1))
-        self.runs.update((batch.job, index) for index in range(position + 1, state[1] + 1))
+        self.runs.update((batch.work, index) for index in range(position + 1, state[1] + 1))
         done = range(batch.next, self.random.randint(batch.next, max(batch.next, state[1] + 1)))
         failed = [index for index in done if self.random.random() < 0.05]
         final = done.stop == stop
         if final:
-            del self.running[seat]
-            if seat in self.doomed:
-                self.running[seat] = state
+            del self.running[slot]
+            if slot in self.doomed:
+                self.running[slot] = state
         retried = self.scheduler.delivered(batch, len(done), failed, stop, final, self.now)
-        self.ends.update((batch.job, index) for index in done if index not in retried)
+        self.ends.update((batch.work, index) for index in done if index not in retried)
 
-    def die(self, seat=None):
-        seat = seat or self.random.choice(self.scheduler.seats)
-        if seat.state is not State.EMPTY:
-            self.scheduler.worker_exited(seat)
-            self.running.pop(seat, None)
-            self.doomed.discard(seat)
+    def die(self, slot=None):
+        slot = slot or self.random.choice(self.scheduler.slots)
+        if slot.state is not State.EMPTY:
+            self.scheduler.worker_exited(slot)
+            self.running.pop(slot, None)
+            self.doomed.discard(slot)
 
     def cancel(self):
         if self.jobs:
@@ -139,10 +137,10 @@ class World:
         for job in self.jobs:
             waiting = [index for span in job.pending for index in span]
             assert waiting == sorted(waiting)
-            waiting += [seat.index for seat in scheduler.seats if job in seat.pinned]
+            waiting += [slot.index for slot in scheduler.slots if job in slot.pinned]
             waiting += [index for batch in job.batches for index in range(batch.next, batch.stop)]
             assert len(set(waiting)) == len(waiting) == job.outstanding
-        assert not (scheduler.ready and any(s.state is State.IDLE for s in scheduler.seats))
+        assert not (scheduler.ready and any(s.state is State.IDLE for s in scheduler.slots))
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -175,7 +173,7 @@ def test_each_item_ends_exactly_once(seed):
 @pytest.mark.parametrize("seed", range(20))
 def test_one_worker_starts_items_in_order(seed):
     world = World(seed, size=1)
-    world.jobs = [Job(), Job(4), Job()]
+    world.jobs = [Work(), Work(4), Work()]
     for job in world.jobs:
         world.scheduler.feed(job, 40)
     while world.scheduler.outstanding:
@@ -184,7 +182,7 @@ def test_one_worker_starts_items_in_order(seed):
 
 
 def test_batches_follow_the_measured_time():
-    scheduler, job = World(0, size=2).scheduler, Job()
+    scheduler, job = World(0, size=2).scheduler, Work()
     job.fed, sizes = 1_000_000, []
     for job.item_seconds in (None, 1.0, 1e-3, 1e-5):
         sizes.append(scheduler.batch_size(job, 1_000_000))
@@ -194,13 +192,13 @@ def test_batches_follow_the_measured_time():
 
 
 def test_a_batch_that_is_cut_before_it_begins_is_not_sent_again_as_it_was():
-    world, job = World(0, size=1), Job()
-    scheduler, [seat] = world.scheduler, world.scheduler.seats
+    world, job = World(0, size=1), Work()
+    scheduler, [slot] = world.scheduler, world.scheduler.slots
     job.item_seconds = 1e-6
     scheduler.feed(job, 1000)
     scheduler.dispatch(0)
-    scheduler.worker_ready(seat)
+    scheduler.worker_ready(slot)
     scheduler.dispatch(0)
     world.running.clear()
-    scheduler.delivered(seat.batch, 0, [], 0, True, 1)
+    scheduler.delivered(slot.batch, 0, [], 0, True, 1)
     assert scheduler.batch_size(job, 1000) == 1

@@ -1,4 +1,4 @@
-"""What the scheduler reasons about: jobs, seats and batches."""
+"""What the scheduler reasons about: work, slots and batches."""
 
 import enum
 import itertools
@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 _job_ids = itertools.count(1)
 
 
-class Job:
-    """Items numbered from 0. More may be fed at any time."""
+class Work:
+    """A job, as far as scheduling goes: items numbered from 0. More may be fed at any time."""
 
     def __init__(
         self, chunksize: int | None = None, timeout: float | None = None, retries: int = 0
@@ -27,9 +27,11 @@ class Job:
         self.bounces: dict[int, int] = {}  # Deaths of a worker that had been sent the item.
         self.item_seconds: float | None = None
         self.stopped = False
+        self.is_interrupted = False  # Its tasks are stopped by KeyboardInterrupt, not killed.
+        self.is_held = False  # Its outcomes are piling up, so no more of its items are sent.
         self.pinned = False  # Item i is for worker i.
 
-    def __lt__(self, other: "Job") -> bool:
+    def __lt__(self, other: "Work") -> bool:
         return self.id < other.id
 
 
@@ -42,7 +44,7 @@ class State(enum.Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class Slot:
     """A place in the pool. Workers come and go in it."""
 
     index: int
@@ -50,7 +52,7 @@ class Seat:
     batch: "Batch | None" = None
     tasks: int = 0
     false_starts: int = 0
-    pinned: deque[Job] = field(default_factory=deque)
+    pinned: deque[Work] = field(default_factory=deque)
 
 
 @dataclass(eq=False, slots=True)
@@ -58,13 +60,13 @@ class Batch:
     """Items `first:stop` of a job. Those before `next` have been delivered."""
 
     id: int
-    job: Job
-    seat: Seat
+    work: Work
+    slot: Slot
     first: int
     next: int
     stop: int
     sent: float
-    hurry_at: float = math.inf
+    preempt_at: float = math.inf
     deadline: float = math.inf
     kill_at: float = math.inf
     timed_out: int | None = None

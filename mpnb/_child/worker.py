@@ -1,0 +1,146 @@
+"""A pool worker's loop."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Sequence
+
+from mpnb import _protocol as protocol
+from mpnb._child import bootstrap, outcomes, output, profile
+from mpnb._child.batch import BatchRun
+from mpnb._child.call import Call
+from mpnb._child.parent import Parent
+from mpnb._compat.multiprocessing_internals import wait_for_threads
+from mpnb._notebook import environment, workspace
+from mpnb._os import record
+from mpnb._os.handles import Handle
+from mpnb._pickling import diagnose
+from mpnb._pickling.encoder import Encoder, Travel
+
+
+def serve(link: Parent) -> int:
+    try:
+        _Worker(link).serve()
+    except SystemExit as request:
+        bootstrap.exit_at_once(bootstrap.exit_code(request))  # Its children must not delay it.
+    except KeyboardInterrupt:
+        bootstrap.exit_at_once(1)
+    wait_for_threads()
+    return 0
+
+
+class _Worker:
+    def __init__(self, link: Parent) -> None:
+        self._link = link
+        self._encoder = Encoder(Travel.RETURNED)
+        self._environment: tuple[bytes, Sequence[Handle]] = b"", ()
+        self._announced: tuple[protocol.BeginCall, Sequence[Handle]] | None = None
+        self._call: Call | None = (
+            None  # Loaded with its first batch, which a failure can then fail.
+        )
+        self._run: BatchRun | None = None
+        self._early: protocol.Preempt | None = None  # A request that outran its batch.
+        self._lock = threading.Lock()
+        self._control = threading.Thread(target=self._obey, name="mpnb-control", daemon=True)
+        self._last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
+        signal.signal(signal.SIGINT, self._interrupt)
+
+    def serve(self) -> None:
+        while True:
+            message, handles = self._link.receive()
+            match message:
+                case protocol.RunBatch():
+                    self._last_handles = handles
+                    self._run_batch(message, handles)
+                case protocol.BeginCall():
+                    self._announced = message, handles
+                case protocol.EndCall():
+                    self._end_call()
+                case protocol.SetEnvironment(payload):
+                    self._environment = payload, handles
+                case protocol.Resize(workers, threads):
+                    profile.resize(workers, threads)
+                case protocol.Tidy(stale_globals, imports):
+                    self._last_handles = ()
+                    if self._call is None:
+                        workspace.forget_globals(stale_globals)
+                    environment.import_quietly(imports)
+                case protocol.Initialize(payload):
+                    self._initialize(payload)
+                case _:
+                    return
+
+    def _initialize(self, payload: bytes | None) -> None:
+        """After a failure, this waits to be killed."""
+        outcome: protocol.Ready | protocol.Raised = protocol.Ready()
+        try:
+            environment.apply(*self._environment, setup=True)
+            profile.select_device()
+            if payload:
+                initializer = workspace.LoadedCall(payload, setup=True)
+                initializer.before_item(None)()
+                initializer.end()
+        except SystemExit:
+            raise
+        except BaseException as error:
+            outcome = outcomes.raised(self._encoder, error)
+        output.flush()
+        self._link.send(outcome, list(self._encoder.handles.values()))
+
+    def _run_batch(self, batch: protocol.RunBatch, handles: Sequence[Handle]) -> None:
+        position = self._link.record
+        # From here on a death is this item's fault, even one while its function is loading.
+        position[record.POSITION] = batch.first
+        position[record.BATCH] = batch.id
+        if len(batch.items) > 1 and self._control.ident is None:  # One item is never preempted.
+            self._control.start()
+        run, call = BatchRun(self._link, batch, self._encoder), self._load_call()
+        position[record.POSITION] = batch.first - 1
+        with self._lock:
+            self._run = run
+            if self._early and self._early.batch == batch.id:
+                run.preempt(self._early.cut)
+        if batch.is_timed:
+            self._link.send(protocol.Began())
+        if isinstance(call, Call):
+            run.run(call, handles)
+        else:
+            run.refuse(call)
+        self._run = None
+
+    def _load_call(self) -> Call | BaseException:
+        if self._call is None:
+            assert self._announced
+            (payload, is_setup), handles = self._announced
+            try:
+                environment.apply(*self._environment, setup=is_setup)
+                self._call = Call(
+                    self._link, workspace.LoadedCall(payload, setup=is_setup), handles
+                )
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:
+                return diagnose.unloadable("the function", error)
+        return self._call
+
+    def _end_call(self) -> None:
+        call, self._call, self._announced = self._call, None, None
+        if call:
+            call.end()
+        self._link.send(protocol.CallEnded())
+
+    def _interrupt(self, *_: object) -> None:
+        if self._run:  # The task may catch the exception, but no other item may start.
+            self._run.cut()
+        raise KeyboardInterrupt
+
+    def _obey(self) -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                for request, _ in self._link.control.receive():
+                    with self._lock:
+                        run = self._run
+                        if run and run.batch.id == request.batch:
+                            run.preempt(request.cut)
+                        elif self._early != (request.batch, True):
+                            self._early = request

@@ -1,0 +1,301 @@
+"""The caller's side of a call: it joins a source and a sink into a job, and waits if it must."""
+
+import contextlib
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from mpnb._notebook.code import Code, name_of
+from mpnb._pickling.plain import are_scalars, as_sequence
+from mpnb._pool import sources
+from mpnb._pool.engine import Engine
+from mpnb._pool.items import Packer
+from mpnb._pool.iterator import IMapIterator, StreamSink
+from mpnb._pool.job import Job, Sink
+from mpnb._pool.options import Options
+from mpnb._pool.results import AsyncResult, Callback, Callbacks
+from mpnb._pool.sinks import CallsSink, ListSink
+from mpnb._protocol import Style
+from mpnb._runtime.arguments import Call, Parameters
+from mpnb._runtime.ledger import JobRecord
+from mpnb._runtime.route import Route
+
+T = TypeVar("T")
+
+_NO_CALLBACKS = None, None
+
+
+class Submitter:
+    def __init__(self, engine: Engine, pool: Any, watch: Callable[[Any], None]) -> None:
+        self.is_open = True
+        self.callbacks = Callbacks()
+        self.salvage: Callable[[], dict[int, Any]] = dict
+        self._engine = engine
+        self._pool = weakref.ref(pool)  # A pool that is dropped must end.
+        self._watch = watch
+        self._lock = threading.RLock()
+        self._call_count = 0  # A call's place among the pool's is part of its items' seeds.
+
+    def start_workers(self, how: Callable[[Code], None]) -> None:
+        __tracebackhide__ = True
+        engine = self._engine
+        code = engine.code_cache.code_for(engine.settings.initializer or _nothing, setup=True)
+        engine.driver.run(how, code)
+        engine.wait_until_started()
+
+    def check_running(self) -> None:
+        if not self.is_open or self._engine.is_closing:
+            raise ValueError("Pool not running")
+        self._engine.driver.check_usable()
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_open = False
+            self._engine.driver.call(self._engine.close)
+
+    def stop_waiting_for_readers(self) -> None:
+        def read_all() -> None:
+            for job in self._engine.jobs:
+                if isinstance(job.sink, StreamSink):
+                    job.sink.is_unread = True
+                    job.changed.wake()
+
+        self._engine.driver.call(read_all)
+
+    # A list in, a list out.
+
+    def map(
+        self, kind: str, function: Callable[..., T], iterable: Iterable[Any], options: Options
+    ) -> list[T]:
+        __tracebackhide__ = True
+        job, result, values = self._list_job(kind, function, iterable, options, None)
+        try:
+            is_plain = sources.take_if_plain(job, values, may_change=False)
+            self._send(job)
+            if not is_plain:
+                packer = self._packer(job.code, steady=True)
+                sources.Feeder(job, packer, iter(values), lambda: job.items.finished).run()
+            result._wait()
+        except BaseException:
+            job.interrupt()
+            raise
+        return result.get()
+
+    def map_async(
+        self,
+        kind: str,
+        function: Callable[..., T],
+        iterable: Iterable[Any],
+        options: Options,
+        callbacks: tuple[Callback, Callback],
+    ) -> AsyncResult[list[T]]:
+        __tracebackhide__ = True
+        job, result, values = self._list_job(kind, function, iterable, options, callbacks)
+        if not sources.take_if_plain(job, values, may_change=True):
+            sources.take_all(job, self._packer(job.code, steady=True), values)
+        self._send(job)
+        self.callbacks.owed[result] = None
+        if result._ready:
+            self.callbacks.owed.pop(result, None)
+        return result
+
+    def _list_job(
+        self,
+        kind: str,
+        function: Callable[..., Any],
+        iterable: Iterable[Any],
+        options: Options,
+        callbacks: tuple[Callback, Callback] | None,
+    ) -> tuple[Job, AsyncResult[list[Any]], Sequence[Any]]:
+        __tracebackhide__ = True
+        self.check_running()
+        try:
+            values = as_sequence(iterable)
+            code = self._code(function, setup=kind == "broadcast")
+        except BaseException:
+            self.salvage = dict  # This is now the latest map that failed.
+            raise
+        sink = ListSink(options.return_exceptions, self._keep_for_salvage)
+        job = self._job(kind, code, options, sink, background=callbacks is not None)
+        job.record.total, job.record.rows = len(values), math.inf
+        job.pinned = kind == "broadcast"
+        result = sink.result = AsyncResult(job, self.callbacks, *callbacks or _NO_CALLBACKS)
+        result._partial = sink.finished_items
+        return job, result, values
+
+    def _keep_for_salvage(self, sink: ListSink) -> None:
+        self.salvage = sink.finished_items
+
+    # An iterator in, an iterator out.
+
+    def imap(
+        self, kind: str, function: Callable[..., T], iterable: Iterable[Any], options: Options
+    ) -> IMapIterator[T]:
+        __tracebackhide__ = True
+        sink = StreamSink(kind == "imap", options.return_exceptions)
+        job = self._job(kind, self._code(function, lazy_items=True), options, sink, False)
+        with contextlib.suppress(Exception):  # tqdm and DataLoader have a `len` that may fail.
+            job.record.total = len(iterable)  # type: ignore[arg-type]
+        feeder = sources.Feeder(job, self._packer(job.code), iter(iterable), sink.consumed)
+        results: IMapIterator[T] = IMapIterator(job, sink, self._pool())
+        try:
+            self._send(job)
+            job.driver.call(feeder.start_thread)
+        except BaseException:
+            job.interrupt()
+            raise
+        return results
+
+    # Calls in, a result for each. A run of them that saw the same notebook is one job.
+
+    def apply(
+        self,
+        function: Callable[..., T],
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any] | None,
+        options: Options,
+    ) -> T:
+        __tracebackhide__ = True
+        try:
+            result = self.apply_async(function, args, kwargs, options, None)
+            result._wait()
+        except BaseException:  # Perhaps before `result` was assigned.
+            for unfinished in list(self.callbacks.owed):
+                if unfinished._caller == threading.get_ident() and (job := unfinished._job):
+                    job.is_interrupted, self._engine.applies = True, None
+                    unfinished.cancel()
+            raise
+        return result.get()
+
+    def apply_async(
+        self,
+        function: Callable[..., T],
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any] | None,
+        options: Options,
+        callbacks: tuple[Callback, Callback] | None,
+    ) -> AsyncResult[T]:
+        """Without `callbacks`, the caller is about to wait for the result."""
+        __tracebackhide__ = True
+        engine, args = self._engine, tuple(args)
+        if type(function) is functools.partial:
+            function, args, kwargs = _without_partial(function, args, kwargs)
+        code = self._code(function)
+        with self._lock:
+            self.check_running()
+            job = self._run_of_calls(code, options, callbacks is not None)
+            sink = job.sink
+            assert isinstance(sink, CallsSink)
+            item: Any = args
+            if kwargs or not are_scalars(args):
+                call, job.items.any_packed = Call(args, dict(kwargs or {})), True
+                subject = f"`{job.record.name}` was called with (args, kwargs)"
+                item = sink.packer.pack(tuple(call), subject, label=call)
+            result: AsyncResult[T] = AsyncResult(job, self.callbacks, *callbacks or _NO_CALLBACKS)
+            result._index = index = sink.count
+            result._caller = 0 if callbacks else threading.get_ident()
+            try:
+                # No call comes between these lines, so no interrupt can.
+                sink.results[index], self.callbacks.owed[result] = result, None
+                job.items.entries += (item,)
+                job.record.total = sink.count = index + 1
+                self._call_count += 1
+            finally:
+                engine.driver.call_when_awake(engine.submit, job, self._pool())
+            if not (engine.all_busy and index):
+                engine.driver.wake()
+        self._announce(job)
+        return result
+
+    def _run_of_calls(self, code: Code, options: Options, background: bool) -> Job:
+        job = self._engine.applies
+        if (
+            job
+            and (job.code is code or _is_same(job.code, code))
+            and (job.options, job.record.background) == (options, background)
+            and not job.stopped
+            and job.route.is_here()
+        ):
+            return job
+        sink = CallsSink(options.return_exceptions, self._packer(code, recheck=True))
+        job = self._job("apply_async" if background else "apply", code, options, sink, background)
+        job.is_complete = True
+        self._number(job)
+        self._engine.ledger.open(job.record)
+        self._engine.applies = job
+        return job
+
+    # What all have in common.
+
+    def _code(self, function: Callable[..., Any], **how: bool) -> Code:
+        __tracebackhide__ = True
+        engine = self._engine
+        self.check_running()
+        if engine.scheduler.paused and engine.start_error is None:
+            self.start_workers(engine.launch)  # The notebook may have mended the initializer since.
+        return engine.code_cache.code_for(function, **how)
+
+    def _job(self, kind: str, code: Code, options: Options, sink: Sink, background: bool) -> Job:
+        engine, route = self._engine, Route()
+        is_star = "star" in kind or kind == "broadcast"
+        style: Style = "apply" if "apply" in kind else "star" if is_star else "map"
+        parameters = Parameters.of(code.function, is_star=style != "map")
+        record = JobRecord(name_of(code.function), kind, background, route.cell, parameters)
+        job = Job(engine, code, style, options, record, route, sink)
+        if engine.last_pace[0] == code.family and not options.chunksize:
+            job.item_seconds = engine.last_pace[1]
+        return job
+
+    def _packer(self, code: Code, steady: bool = False, recheck: bool = False) -> Packer:
+        return Packer(self._engine.code_cache, self._engine.transport, code, steady, recheck)
+
+    def _send(self, job: Job) -> None:
+        engine = self._engine
+        with self._lock:
+            self.check_running()
+            engine.applies = None
+            self._number(job)
+            self._call_count += not job.pinned
+            (engine.ledger.open if job.pinned else engine.ledger.open_map)(job.record)
+            engine.driver.call(engine.submit, job, self._pool())
+        self._announce(job)
+
+    def _number(self, job: Job) -> None:
+        """Decide its items' seeds. Calls to `apply` count one by one, however they are grouped."""
+        own, pools, number = job.options.seed, self._engine.settings.seed, self._call_count
+        is_apply = job.style == "apply"
+        if own is not None:
+            job.seed_of = lambda index: (own, 0) if is_apply else (own, 0, index)
+        elif pools is not None:
+            job.seed_of = lambda index: (
+                (pools, number + index) if is_apply else (pools, number, index)
+            )
+
+    def _announce(self, job: Job) -> None:
+        while job.code.notices:
+            job.route.write(2, [f"{job.code.notices.pop(0)}\n"])
+        self._watch(self._pool())
+
+
+def _is_same(earlier: Code, code: Code) -> bool:
+    """A capture is forgotten after a pause, but that must not change what tasks see."""
+    return earlier.environment is code.environment and earlier.payload == code.payload
+
+
+def _nothing() -> None:
+    """Stands for an initializer, since workers start with the notebook's settings all the same."""
+
+
+def _without_partial(
+    function: functools.partial[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+) -> tuple[Any, tuple[Any, ...], Mapping[str, Any] | None]:
+    """The same call, in a form that lets a loop over new partials of one function share batches.
+
+    Only for scalars: writes to a tensor in a partial are dropped, but an argument's come back.
+    """
+    if not are_scalars((*function.args, *function.keywords.values())):
+        return function, args, kwargs
+    return function.func, (*function.args, *args), {**function.keywords, **(kwargs or {})}

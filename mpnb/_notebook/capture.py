@@ -64,6 +64,8 @@ class _Walk:
     skip: Collection[int] = ()
 
     def __post_init__(self) -> None:
+        if self.remember:  # It is for a pool, whose workers have their own copies.
+            self.options = {**self.options, "own_cuda": True}
         self.units: dict[Key, Unit] = {}
         self.skeletons: dict[int, Unit] = {}
         self.definitions: dict[int, Any] = {}

@@ -23,6 +23,8 @@ from mpnb._pickling.encoder import ATOMS, Encoder, Travel
 
 Check = Callable[[], bool]
 
+_PIECE = 1 << 23  # Bytes.
+
 
 def unchanged(mapping: Mapping[Any, Any]) -> Check:
     """A check that a mapping still holds the very same objects under the same names."""
@@ -112,10 +114,10 @@ class _Fingerprinter(StatePickler):
         return super().reducer_override(obj)
 
     def place(self, region: regions.Region) -> object:
-        if region.fetch:
-            region = region.fetch(region.start, region.stop)
         address, nbytes = region.address + region.start, region.stop - region.start
         self.nbytes += nbytes
+        if region.fetch:
+            return checksum_on_device(region.owner, region.start, region.stop)
         if not nbytes or regions.is_as_sent(address, nbytes):
             return address, nbytes
         return zlib.crc32(view_of(address, nbytes, None))
@@ -127,6 +129,18 @@ class _Fingerprinter(StatePickler):
             return None
         self.nbytes += len(data) + sum(len(each.stored.data) for each in self.bulks)
         return hashlib.sha256(data).digest(), [each.stored for each in self.bulks]
+
+
+def checksum_on_device(storage: Any, start: int, stop: int) -> list[int]:
+    """Fletcher's sums, since copying a model from its GPU after each batch would take too long."""
+    import torch
+
+    data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[start:stop]
+    sums = []
+    for piece in data.split(_PIECE):
+        running = piece.cumsum(0)
+        sums += [running[-1:].sum(), running.sum()]
+    return torch.stack(sums).tolist()
 
 
 class Baseline:

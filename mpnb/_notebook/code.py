@@ -153,7 +153,7 @@ class CodeCache:
         lasting = self._used_by_setup.union(*(each.uses for each in self._assigners.values()))
         subject = f"the function is `{name_of(function)}`"
         captured = capture.capture(
-            function, subject, also=lasting, optional=self._assigned, remember=True, own_cuda=True
+            function, subject, also=lasting, optional=self._assigned, remember=True
         )
         self._admit(captured, setup)
         holds_data = captured.root.mutable and not (setup or _is_constant_partial(function))
@@ -178,7 +178,6 @@ class CodeCache:
                 notebook=code.notebook,
                 optional=self._assigned.__contains__,
                 remember=True,
-                own_cuda=True,
             )
             with self._lock:
                 self._admit(captured, setup=False)

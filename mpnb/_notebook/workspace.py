@@ -4,9 +4,10 @@ What was loaded is kept, with a baseline, and serves the next call if it still m
 two things last: what set-up code makes or changes, and a name that a task assigns with `global`.
 """
 
+import collections
 import gc
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from mpnb._notebook import attributes, bulk, generators, notices, restore
@@ -19,6 +20,8 @@ from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY, MAIN
 
 _MAX_SEARCHED = 100_000  # Objects.
+_MAX_EXTRAS = 256
+_SPOILED = object()  # The version of what stays bound only until a call brings it again.
 
 
 class CallPayload(NamedTuple):
@@ -34,21 +37,24 @@ def forget_globals(names: Iterable[str]) -> None:
     """Free what an idle worker holds: these globals, and the data of closures and classes."""
     for name in names:
         restore.forget(Key(GLOBAL, MAIN, name))
-    _put_away(needed=set(), kept=set())
+    _drop_data(kept=set())
 
 
-def _put_away(needed: set[Key], kept: set[Key]) -> None:
-    """Take earlier calls' globals out of sight, and let go of their other data."""
-    needed = needed.union(*(each.groups for each in restore.standing))
-    notebook = definitions.main_namespace()
+def _drop_data(kept: set[Key]) -> None:
+    kept = kept.union(*(each.groups for each in restore.standing))
     for key, entry in list(held.items()):
-        if key in needed or entry.lasts or key.name == FIXED:
-            continue
-        if key.owner != MAIN:
-            if key not in kept:
-                del held[key]
-        elif notebook.get(str(key.name)) is entry.value and not str(key.name).startswith("__"):
-            notebook.pop(str(key.name), None)
+        if not (key.owner == MAIN or key.name == FIXED or key in kept or entry.lasts):
+            del held[key]
+
+
+def _hide_globals(shown: Collection[Key]) -> None:
+    """A name that this call did not bring must not have an earlier call's value."""
+    notebook = definitions.main_namespace()
+    for key, entry in held.items():
+        name = str(key.name)
+        is_idle = key.owner == MAIN and not (key in shown or entry.lasts or name.startswith("__"))
+        if is_idle and name in notebook and notebook[name] is entry.value:
+            del notebook[name]
 
 
 class LoadedCall:
@@ -58,11 +64,13 @@ class LoadedCall:
         self._setup = setup
         self._generations = call.generations
         self._sources: dict[Key, Restored] = {}  # Each unit of this call, and what brought it.
+        self._extras: collections.deque[Restored] = collections.deque()
         self._assigned: set[Key] = set()
         self._bindings: dict[int, tuple[Any, dict[str | int, Any]]] = {}
         self._trained: list[Key] = []  # These are put back before every item,
         self._tied_names: set[Key] = set()  # and so are the names that tasks bound to their parts.
         self._seeded: list[Key] = []  # The units that hold generators.
+        self._drawn_from: list[tuple[Held, list[Any], list[bytes]]] = []
         self._checked = False
         for key, entry in list(held.items()):
             if entry.rebound not in (None, self._generations.get(str(key.name), 0)):
@@ -72,7 +80,8 @@ class LoadedCall:
             self._watch(each)
         self._code = code = Restored(call.capture, for_call=True)
         self._watch(code)
-        _put_away(set(self._sources), _latest_keys)
+        _hide_globals(self._sources)
+        _drop_data(kept=_latest_keys.union(self._sources))
         _latest_keys = set(self._sources)
         self.function: Callable[..., Any] = code.root
         self._root_is_new = True
@@ -80,8 +89,20 @@ class LoadedCall:
 
     def add(self, payload: bytes) -> None:
         """Load what only the items need."""
-        self._settle_attributes()
-        self._watch(Restored(payload, for_call=True))
+        self._settle_attributes(self._bindings.keys() & pickle.loads(payload).skeletons)
+        self._extras.append(Restored(payload, for_call=True))
+        self._watch(self._extras[-1])
+        if len(self._extras) > _MAX_EXTRAS:  # An endless stream may bring a closure for each item.
+            self._release(self._extras.popleft())
+
+    def _release(self, extra: Restored) -> None:
+        keys = {key for key in extra.groups if key.owner != MAIN and self._sources.get(key) is extra}
+        if keys.isdisjoint([*self._trained, *self._seeded]):
+            self._settle_attributes(self._bindings.keys() & {key.owner for key in keys})
+            for key in keys:
+                del self._sources[key]
+                if key in held and not held[key].lasts:
+                    del held[key]
 
     def _watch(self, restored: Restored) -> None:
         self._assigned |= restored.manifest.assigned
@@ -94,9 +115,12 @@ class LoadedCall:
                 entry.baseline = Baseline(entry.value)
                 tensors = entry.baseline.private_tensors()
                 entry.tensors = Baseline(tensors) if tensors else None
-            if entry.baseline and entry.baseline.generators and not self._setup:
+            found = entry.baseline.generators if entry.baseline else []
+            if found and self._setup:
+                self._drawn_from.append((entry, found, generators.states(found)))
+            elif found:
                 self._seeded = sorted({*self._seeded, key}, key=lambda each: each.title)
-                generators.reseed(entry.baseline.generators, None, key.title)
+                generators.reseed(found, None, key.title)
 
     @property
     def needs_each_item(self) -> bool:
@@ -151,7 +175,7 @@ class LoadedCall:
     def end(self) -> list[str]:
         """Keep what is to last, and drop what the next call must load again."""
         self._note_assignments()
-        self._settle_attributes()
+        self._settle_attributes(list(self._bindings))
         for key in self._tied_names:
             self._unassign(key)
         changed = {key: entry for key, entry in self._entries() if _is_changed(entry)}
@@ -167,8 +191,8 @@ class LoadedCall:
         for key, entry in list(held.items()):
             is_checked = self._setup and key in self._sources
             if id(entry.bulks) in loads and not (entry.lasts or is_checked):
-                restore.forget(key)
-        self._sources, self._bindings, self._trained, self._assigned = {}, {}, [], set()
+                held[key] = Held(_SPOILED, entry.value)
+        self._sources, self._trained, self._assigned = {}, [], set()
         return said
 
     def _entries(self) -> list[tuple[Key, Held]]:
@@ -188,6 +212,8 @@ class LoadedCall:
         """What an own object refers to is own too: its optimizer must keep the model's weights."""
         for entry in changed.values():
             entry.own = True
+        for entry, found, states in self._drawn_from:
+            entry.own |= generators.states(found) != states
         reached = _reached([_bound_value(key) for key, entry in held.items() if entry.own])
         for _, entry in self._entries():
             entry.own = not reached.isdisjoint(_data_in(entry))
@@ -208,9 +234,10 @@ class LoadedCall:
         if entry.value is EMPTY:
             del namespace[str(key.name)]
 
-    def _settle_attributes(self) -> None:
+    def _settle_attributes(self, tokens: Iterable[int]) -> None:
         """Undo what tasks have assigned to classes, functions and closure variables."""
-        for token, (obj, before) in self._bindings.items():
+        for token in tokens:
+            obj, before = self._bindings.pop(token)
             now, own = attributes.bindings(obj), restore.own_attributes.setdefault(token, set())
             for name in (before.keys() | now.keys()) - own:
                 entry = held.get(Key(ATTRIBUTE, token, name))

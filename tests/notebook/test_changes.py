@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from mpnb._notebook import capture, remembered, units
-from mpnb._notebook.changes import Baseline
+from mpnb._notebook.changes import Baseline, checksum_on_device
 from mpnb._notebook.restore import Restored
 from mpnb._notebook.units import Unit
 
@@ -113,6 +113,14 @@ def test_state_that_pickles_as_new_objects_each_time_is_no_change():
     assert unit.matches(generator)
     generator.random()
     assert not unit.matches(generator)
+
+
+def test_the_checksum_for_a_gpu_sees_a_swap():
+    tensor = torch.arange(100.0)
+    before = checksum_on_device(tensor.untyped_storage(), 0, 400)
+    assert before == checksum_on_device(tensor.clone().untyped_storage(), 0, 400)
+    tensor[[3, 4]] = tensor[[4, 3]]
+    assert before != checksum_on_device(tensor.untyped_storage(), 0, 400)
 
 
 def test_what_cannot_be_pickled_counts_as_changed():

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mpnb._compat import torch_internals
-from mpnb._notebook import capture
+from mpnb._notebook import remembered
 from mpnb._os import handles, record, segments, system
 from mpnb._pickling import definitions, snapshots
 from mpnb._pickling.encoder import ATOMS
@@ -25,7 +25,7 @@ def shared_memory(*, thorough: bool = True) -> SharedMemory:
     torch keeps no list of what `share_memory_()` has shared, so all objects are searched for it.
     Without `thorough` only the notebook's variables are, which takes far less time.
     """
-    capture.release_stale()
+    remembered.release_stale()
     children = {link.pid: numbers for link, numbers in list(record.of_children.items())}  # type: ignore[attr-defined]
     spare = segments.spare_bytes() + sum(each[record.SPARE_BYTES] for each in children.values())
     has_torch = hasattr(sys.modules.get("torch"), "compile")

@@ -12,7 +12,7 @@ from typing import NoReturn
 from mpnb._child import groups, output, parent, profile, signals
 from mpnb._compat import stdlib_internals
 from mpnb._compat.multiprocessing_internals import fork_by_default
-from mpnb._notebook import environment, parcels
+from mpnb._notebook import environment, message
 from mpnb._os import record, segments
 from mpnb._os.handles import Handle
 from mpnb._pickling import definitions, encoder, failures
@@ -64,7 +64,7 @@ def _run(handles: list[Handle]) -> int:
     segments.on_spare_change = lambda nbytes: link.record.__setitem__(record.SPARE_BYTES, nbytes)
     sys.modules["__main__"] = types.ModuleType("__main__")
     definitions.main_namespace()["__builtins__"] = sys.modules["builtins"]
-    parcels.is_child = True
+    message.is_child = True
 
     start, _ = link.expect(Start)
     who = start.profile

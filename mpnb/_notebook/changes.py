@@ -104,7 +104,8 @@ class _Fingerprinter(StatePickler):
     def __init__(self, earlier: Sequence[Bulk] = ()) -> None:
         super().__init__(earlier, may_lend=False)
         self.generators: dict[int, Any] = {}
-        self.nbytes = 0
+        self.inlines = False
+        self.pickle_bytes = self.buffer_bytes = 0
         self._generator_kinds = generators.kinds()
 
     def reducer_override(self, obj: Any) -> Any:
@@ -115,7 +116,7 @@ class _Fingerprinter(StatePickler):
 
     def place(self, region: regions.Region) -> object:
         address, nbytes = region.address + region.start, region.stop - region.start
-        self.nbytes += nbytes
+        self.buffer_bytes += nbytes
         if region.fetch:
             return checksum_on_device(region.owner, region.start, region.stop)
         if not nbytes or regions.is_as_sent(address, nbytes):
@@ -127,7 +128,7 @@ class _Fingerprinter(StatePickler):
             data, _ = self.pack(value)
         except Exception:
             return None
-        self.nbytes += len(data) + sum(len(each.stored.data) for each in self.bulks)
+        self.pickle_bytes = len(data) + sum(len(each.stored.data) for each in self.bulks)
         return hashlib.sha256(data).digest(), [each.stored for each in self.bulks]
 
 
@@ -151,7 +152,7 @@ class Baseline:
         self._pickler = pickler = _Fingerprinter()
         self._fingerprint = pickler.fingerprint(value)
         self.is_known = self._fingerprint is not None
-        self.nbytes = pickler.nbytes
+        self.pickle_bytes, self.buffer_bytes = pickler.pickle_bytes, pickler.buffer_bytes
         self.generators = list(pickler.generators.values())
 
     def matches(self) -> bool:

@@ -58,7 +58,6 @@ class Code:
         inner = inner.__func__ if type(inner) is types.MethodType else inner
         self.definition = inner.__code__ if type(inner) is types.FunctionType else inner
         self.family = id(self.definition)
-        self.fresh_root = pickle.loads(payload).holds_data is not None  # For the old pool.
         self.notices: list[str] = []
         self.notebook: dict[str, Any] | None = None  # Its names at the call, for lazy items.
         self.extras: dict[frozenset[int], Extra] = {}
@@ -186,22 +185,6 @@ class CodeCache:
             extra = code.extras[tokens] = Extra(captured)
         extra.is_checked = True
         return extra
-
-    # Only the old pool uses these three.
-    def initializer_for(self, function: Any, arguments: tuple[Any, ...]) -> Code:
-        code = copy.copy(self.code_for(function or abs, setup=True))
-        subject = "the initializer and its arguments form a tuple"
-        code.captured = capture.capture(
-            (function, arguments), subject, optional=self._assigned, remember=True
-        )
-        self._admit(code.captured, setup=True)
-        return code
-
-    def extra_holding(self, root: Any) -> Extra:
-        return Extra(capture.capture(root, "the item is a value", remember=True))
-
-    def note_lasting(self, captured: Capture) -> None:
-        self._admit(captured, setup=True)
 
     def _admit(self, captured: Capture, setup: bool) -> None:
         self._vet(captured)

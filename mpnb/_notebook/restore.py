@@ -51,11 +51,6 @@ def forget(key: Key) -> None:
             namespace.pop(str(key.name), None)
 
 
-def forget_globals(names: list[str]) -> None:  # For the old pool.
-    for name in names:
-        forget(Key(GLOBAL, MAIN, name))
-
-
 class Restored:
     """A capture, applied to this process. It keeps the capture's definitions alive.
 

@@ -11,15 +11,14 @@ from mpnb._notebook import generators, notices
 from mpnb._notebook.changes import Baseline
 from mpnb._pickling.definitions import EMPTY
 
-LARGE_PICKLE = 2048  # Bytes.
+LARGE_PICKLE = 2048  # Bytes. An argument of this size that many items hold is sent once.
+_DEAR_PICKLE, _DEAR_BUFFERS = 1 << 13, 1 << 18  # Below both, a fresh copy costs little.
 
 
 class Reused:
     """If the object is small, or once it is found changed, every item gets a fresh copy."""
 
-    def __init__(self, load: Callable[[], Any], name: str = "") -> None:
-        if old := hasattr(load, "reload") and load:  # For the old pool, as are `*_` and the rest.
-            load = lambda: old.reload(next(k for k in old.groups if k[0] == "root")) and old.root  # noqa: E731
+    def __init__(self, load: Callable[[], Any], name: str) -> None:
         self._load = load
         self._name = name
         self._copy: Any = EMPTY
@@ -28,16 +27,16 @@ class Reused:
         self._checked = False
         self.is_fresh_each_time = False
 
-    def take(self, *_: int) -> Any:
-        if _:
-            return self._load()
+    def take(self) -> Any:
         if self.is_fresh_each_time:
             self._copy = self._load()
         elif self._copy is EMPTY:
             copy = self._load()
             baseline = Baseline(copy)
             self._generator_states = generators.states(baseline.generators)
-            is_reusable = baseline.is_known and baseline.nbytes >= LARGE_PICKLE
+            is_reusable = baseline.is_known and (
+                baseline.pickle_bytes >= _DEAR_PICKLE or baseline.buffer_bytes >= _DEAR_BUFFERS
+            )
             self._copy, self._baseline = copy, baseline if is_reusable else None
             self.is_fresh_each_time = not is_reusable
         return self._copy
@@ -57,23 +56,3 @@ class Reused:
             self._baseline, self.is_fresh_each_time = None, True
             notice = notice or (notices.changed_late(self._name) if is_late else None)
         return notice
-
-
-def parts_of(item: Any) -> list[Any] | None:
-    """The arguments in an item, if it is a plain container of a few."""
-    if type(item) in (tuple, list, dict) and len(item) <= 64:
-        return list(item.values() if type(item) is dict else item)
-    return None
-
-
-def split(item: Any, places: list[int]) -> tuple[Any, list[Any]]:
-    """An item's shape, and its parts without those that it has in common with others."""
-    shape = list(item) if type(item) is dict else type(item)
-    return shape, [part for place, part in enumerate(parts_of(item) or ()) if place not in places]
-
-
-def join(rest: tuple[Any, list[Any]], common: dict[int, Any]) -> Any:
-    shape, parts = rest
-    for place, part in common.items():
-        parts.insert(place, part)
-    return dict(zip(shape, parts, strict=True)) if type(shape) is list else shape(parts)

@@ -87,9 +87,6 @@ class Unit:
         digests = [each.digest for each in (self._stored, *_stores(self.bulks))]
         return hashlib.sha256(b"".join(digests)).digest()
 
-    def mutable_parts(self) -> set[int]:  # For the old pool.
-        return self.parts
-
     @functools.cached_property
     def parts(self) -> set[int]:
         """The ids of the mutable objects in it. Units that have one in common travel together."""

@@ -92,11 +92,13 @@ class LoadedCall:
         self._settle_attributes(self._bindings.keys() & pickle.loads(payload).skeletons)
         self._extras.append(Restored(payload, for_call=True))
         self._watch(self._extras[-1])
-        if len(self._extras) > _MAX_EXTRAS:  # An endless stream may bring a closure for each item.
+        if len(self._extras) > _MAX_EXTRAS:  # An endless stream may bring a closure an item.
             self._release(self._extras.popleft())
 
     def _release(self, extra: Restored) -> None:
-        keys = {key for key in extra.groups if key.owner != MAIN and self._sources.get(key) is extra}
+        keys = {
+            key for key in extra.groups if key.owner != MAIN and self._sources.get(key) is extra
+        }
         if keys.isdisjoint([*self._trained, *self._seeded]):
             self._settle_attributes(self._bindings.keys() & {key.owner for key in keys})
             for key in keys:

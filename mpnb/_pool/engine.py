@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mpnb import _protocol as protocol
-from mpnb._notebook import capture, environment
+from mpnb._notebook import environment, remembered
 from mpnb._notebook.code import Code, CodeCache
 from mpnb._os.handles import Handle
 from mpnb._pickling import diagnose, failures
@@ -406,7 +406,7 @@ class Engine:
         self.code_cache.clear()
         self.transport.close()
         _open_engines.discard(self)
-        capture.release_stale(everything=not _open_engines)
+        remembered.release_stale(everything=not _open_engines)
         self._changed.wake()
 
 

@@ -1,4 +1,4 @@
-"""The writing end of a queue, with the letters that its socket has no room for yet.
+"""The writing end of a queue, with the datagrams that its socket has no room for yet.
 
 A child that exits hands these to its parent. So it can be joined before the queue is drained,
 and nothing is lost.
@@ -34,7 +34,7 @@ class Outbox:
 
     def _reset(self) -> None:
         self.waiting: deque[Datagram] = deque()
-        self._lock = threading.Lock()  # Held to take letters from `waiting`.
+        self._lock = threading.Lock()  # Held to take datagrams from `waiting`.
         self._feeding: list[bool] = []  # The feeder thread empties it as it ends.
 
     @staticmethod
@@ -57,7 +57,7 @@ class Outbox:
             return False
         with self._lock:
             try:
-                # A letter leaves the line only once it is sent, so that `post` can't overtake it.
+                # It leaves the line only once it is sent, so that `post` cannot overtake it.
                 while waiting and offer(*waiting[0], then=waiting.popleft):
                     pass
             except OSError:  # No reader is left.
@@ -79,7 +79,7 @@ class Outbox:
     def _feed(self, feeding: list[bool]) -> None:
         self.drain()
         feeding.clear()
-        self.drain()  # For a letter that came just before that.
+        self.drain()  # For a datagram that came just before that.
 
     def drain(self) -> None:
         while not self.flush():
@@ -87,10 +87,10 @@ class Outbox:
 
     def hand_over(self, link: parent.Parent) -> None:
         with self._lock:
-            letters = [self.waiting.popleft() for _ in range(len(self.waiting))]
-        if letters:
-            handles = {each.key: each for _, carried in letters for each in carried}
-            named = [(data, [each.key for each in carried]) for data, carried in letters]
+            datagrams = [self.waiting.popleft() for _ in range(len(self.waiting))]
+        if datagrams:
+            handles = {each.key: each for _, carried in datagrams for each in carried}
+            named = [(data, [each.key for each in carried]) for data, carried in datagrams]
             link.send(QueueBacklog(named), [self.end.handle, *handles.values()])
 
 

@@ -8,7 +8,7 @@ from multiprocessing import connection, managers
 from typing import Any
 
 from mpnb._compat import multiprocessing_internals
-from mpnb._notebook import letters
+from mpnb._notebook import message
 from mpnb._os import datagrams, system
 from mpnb._os.datagrams import End
 from mpnb._os.handles import Handle
@@ -32,7 +32,7 @@ class Connection(primitives.Shared, connection.Connection):  # type: ignore[type
         self._side = side
 
     def send(self, obj: Any) -> None:
-        data, handles = letters.write(obj)
+        data, handles = message.write(obj)
         self.send_bytes(data)
         if handles:
             with self._carrier() as carrier:
@@ -41,13 +41,13 @@ class Connection(primitives.Shared, connection.Connection):  # type: ignore[type
 
     def recv(self) -> Any:
         data = self.recv_bytes()
-        if not data or data[0] != letters.WITH_HANDLES:
-            return letters.read(data, ())
+        if not data or data[0] != message.WITH_HANDLES:
+            return message.read(data, ())
         with self._carrier() as carrier:
             mark, handles = carrier.take(wait=True, size=1) or (b"", ())
         if not mark:
             raise OSError("got end of file during message")
-        obj = letters.read(data, handles)
+        obj = message.read(data, handles)
         recurring.note(handles)
         return obj
 

@@ -8,7 +8,7 @@ import time
 import types
 from typing import Any
 
-from mpnb._notebook import letters
+from mpnb._notebook import message
 from mpnb._os import datagrams
 from mpnb._os.datagrams import Datagram, End
 from mpnb._os.handles import Handle
@@ -55,7 +55,7 @@ class Queue(Shared):
 
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         reader = self._end()
-        data, handles = letters.write(obj)
+        data, handles = message.write(obj)
         if not self._slots.acquire(False):
             self._wait_for_slot(reader, _deadline(block, timeout))
         self._count()
@@ -87,7 +87,7 @@ class Queue(Shared):
             self._slots.release()
         except ValueError:  # Its writer went ahead without a slot.
             pass
-        obj = letters.read(data, handles)
+        obj = message.read(data, handles)
         if handles:
             recurring.note(handles)
         return obj

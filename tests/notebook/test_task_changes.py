@@ -1,0 +1,307 @@
+"""What a task changes does not reach the next call, and what set-up code changes lasts."""
+
+import pytest
+
+from tests.cells import cell  # noqa: F401
+
+# ruff: noqa: F811
+
+# A cell with a function that changes something of the notebook's, and returns what it then sees.
+LEAKS = {
+    "list": "xs = []\ndef f(_): xs.append(1); return len(xs)",
+    "large list": "xs = [[i] for i in range(999)]\ndef f(_): xs[5][0] += 1; return xs[5]",
+    "array": "a = np.zeros(10**5)\ndef f(_): a[-1] += 1; return a[-1]",
+    "mode": "net = nn.Dropout()\ndef f(_): return net.train(not net.training).training",
+    "class attribute": "class A: n = 0\ndef f(_): A.n += 1; return A.n",
+    "new attribute": "class A: pass\ndef f(_): A.n = getattr(A, 'n', 0) + 1; return A.n",
+    "list on a class": "class A: ns = []\ndef f(_): A.ns = A.ns + [1]; return A.ns",
+    "default": "def f(_, seen=[]): seen.append(1); return seen",
+    "closure": "def make(n):\n  def f(_):\n    nonlocal n; n += 1; return n\n  return f\n"
+    "f = make(0)",
+    "unpicklable": "xs = []\ndef f(_): xs.append(i for i in xs); return len(xs)",
+    "context variable": "import contextvars\nv = contextvars.ContextVar('v', default=0)\nv.set(5)\n"
+    "def f(_): v.set(v.get() + 1); return v.get()",
+}
+
+
+@pytest.fixture
+def one(cell):
+    cell("pool.resize(1)")
+    return cell
+
+
+def said(run):
+    return run.stdout + run.stderr
+
+
+# A notice comes once the worker has ended the call, which it does before it begins another.
+THEN_WAIT = "\npool.map(abs, [1])"
+
+
+@pytest.mark.parametrize("source", LEAKS.values(), ids=LEAKS)
+def test_the_next_call_starts_from_the_notebook(one, source):
+    one(f"{source}\ngot = [pool.map(f, [0]) for _ in range(3)]\nassert got == [[f(0)]] * 3, got")
+
+
+def test_a_change_through_one_name_is_undone_for_another(one):
+    one("""
+        xs = []
+        holder = {"xs": xs}
+        assert pool.map(lambda _: holder["xs"] is xs, [0]) == [True]
+        pool.map(lambda _: xs.append(1), [0])
+        assert pool.map(lambda _: holder, [0]) == [holder]
+    """)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "{str(i) for i in range(999)}",
+        "torch.zeros(10**5)",
+        "nn.Linear(200, 200)",
+        "np.zeros((500, 500))[::2]",
+        "torch.eye(200).to_sparse()",
+        "__import__('pandas').DataFrame({'a': range(9999), 'b': 'x', 'c': 0.5})",
+        "np.ma.masked_less(np.arange(9999), 3)",
+        "torch.Generator()",
+    ],
+)
+def test_a_global_that_no_one_changes_is_loaded_once(one, value):
+    one(f"""
+        import sys
+        state = [{value}]
+        def is_the_same(_): return vars(sys).setdefault("first_state", state) is state
+        pool.map(is_the_same, [0]), pool.map(abs, [0])
+    """)
+    assert not said(one("assert pool.map(lambda i: is_the_same(i), [0]) == [True]" + THEN_WAIT))
+
+
+def test_a_lost_change_is_named_once_for_each_definition(one):
+    define = "def work(i): collected.append(i)\n"
+    call = "pool.map(work, range(4))" + THEN_WAIT
+    assert said(one(f"collected = []\n{define}{call}")).count("`collected`") == 1
+    assert "collected" not in said(one(call))
+    assert said(one(define + call)).count("`collected`") == 1
+
+
+def test_items_that_train_a_global_model_are_independent(cell):
+    run = cell("""
+        net = nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)
+        def train(x):
+            for _ in range(2):
+                net(torch.tensor([x])).backward()
+                optimizer.step()
+            return net.weight.item(), net.bias.item()
+        got = pool.map(train, [2.0] * 40)
+        assert got == [train(2.0)] * 40
+    """)
+    assert said(run).count("`net`") == 1 and "`optimizer`" not in said(run)
+
+
+def test_an_optimizer_that_a_task_makes_once_is_put_back_with_its_model(one):
+    one("""
+        net, optimizer = nn.Linear(1, 1), None
+        def train(_):
+            global optimizer
+            optimizer = optimizer or torch.optim.SGD(net.parameters(), 0.1)
+            net.bias.sum().backward()
+            optimizer.step()
+            return net.bias.item()
+        got = pool.map(train, range(5)) + pool.map(train, range(5))
+        assert got == [train(0)] * 10
+    """)
+
+
+def test_training_a_shared_model_is_no_lost_change(one):
+    run = one(
+        """
+        net = mpnb.share(nn.Linear(1, 1))
+        def train(_):
+            net.bias.sum().backward()
+            net.bias.data += 1
+        before = net.bias.item()
+        pool.map(train, range(4))
+        assert round(net.bias.item() - before) == 4
+        pool.map(abs, [1])
+        """
+    )
+    assert not said(run)
+
+
+@pytest.mark.parametrize("function", ["lambda i: late(weights, i)", "partial(late, weights)"])
+def test_a_change_first_found_late_is_named(one, function):
+    run = one(f"""
+        from functools import partial
+        weights = torch.zeros(10**5)
+        def late(w, i): w += i == 5
+        pool.map({function}, range(9), 3)
+    """)
+    assert "`weights`" in said(run) and "partway" in said(run)
+
+
+@pytest.mark.parametrize("size", [1, 5000])
+def test_no_item_sees_a_change_to_the_partial(one, size):
+    one(f"""
+        import functools
+        def f(xs, i): xs.append(i); return len(xs)
+        assert pool.map(functools.partial(f, [0] * {size}), range(50)) == [{size} + 1] * 50
+    """)
+
+
+def test_a_run_of_apply_calls_shares_a_cache(one):
+    one("""
+        cache = {}
+        def f(i): return cache.setdefault("first", i)
+        assert [pool.apply(f, (i,)) for i in range(5)] == [0] * 5
+    """)
+    one("assert pool.apply(f, (7,)) == 7")
+
+
+def test_a_lazy_load_lasts_until_its_function_is_defined_again(one):
+    define = """
+        model = None
+        def predict(_):
+            global model
+            model = model or [scale]
+            return model[0]
+    """
+    one(define)
+    one("scale = 1\nassert pool.map(predict, [0]) == [1]")
+    one("scale = 2\nassert pool.map(predict, [0]) == [1]")
+    one(define)
+    one("assert pool.map(lambda _: model, [0]) == [None] and pool.map(predict, [0]) == [2]")
+
+
+def test_an_earlier_calls_global_is_absent(one):
+    one("""
+        import inspect
+        cut = 2
+        pool.map(lambda _: cut, [0])
+        assert pool.map(lambda _: inspect.currentframe().f_globals.get("cut"), [0]) == [None]
+    """)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "len(frame.query('a < @cut'))",
+        "len(frame.query(text))",
+        "int(frame.eval('a < @cut').sum())",
+        "getattr(sys.modules[__name__], 'cut')",
+        "__import__('sys').modules['__main__'].cut",
+    ],
+)
+def test_a_name_that_is_looked_up_at_run_time_is_current(one, read):
+    one(f"""
+        import sys, pandas as pd
+        frame = pd.DataFrame({{"a": range(10)}})
+        def f(text): return {read}
+        for cut in 2, 7:
+            assert pool.map(f, ["a < @cut"]) == [cut]
+    """)
+
+
+def test_imap_binds_what_only_its_items_reach_as_at_the_call(one):
+    one("""
+        import threading
+        scale, go = 1, threading.Event()
+        class Reader:
+            def read(self): return scale
+        def readers():
+            go.wait()
+            yield Reader()
+        results = pool.imap(lambda reader: reader.read(), readers())
+        scale = 10
+        go.set()
+        assert list(results) == [1]
+    """)
+
+
+def test_what_set_up_code_changes_lasts_until_the_notebook_changes_it(one):
+    one("""
+        class A: n = 0
+        xs = []
+        def start(): xs.append("start"); A.n = 1
+        def add(_): xs.append("task"); A.n += 1; return xs, A.n
+        pool.broadcast(start)
+        pool.map(add, [0])
+        assert pool.map(add, [0]) == [(["start", "task", "task"], 3)]
+    """)
+    one("xs, A.n = [], 7\nassert pool.map(add, [0]) == [(['task'], 8)]")
+    one("assert pool.map(add, [0]) == [(['task'], 8)]")
+
+
+def test_an_optimizer_that_arrives_later_works_on_the_workers_own_model(one):
+    one("""
+        net = nn.Linear(1, 1, bias=False)
+        pool.broadcast(lambda: nn.init.constant_(net.weight, 5).item())
+        optimizer = torch.optim.SGD(net.parameters(), 1)
+        def step(_):
+            net.weight.grad = torch.ones(1, 1)
+            optimizer.step()
+            return net.weight.item()
+        assert pool.map(step, range(2)) == [4, 3]
+        optimizer.param_groups[0]["lr"] = 2
+        assert pool.map(step, range(2)) == [1, -1]
+    """)
+
+
+def test_what_an_initializers_object_holds_is_the_workers_own(one):
+    one("""
+        net = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(net.weight)
+        def start():
+            global optimizer
+            optimizer = torch.optim.SGD(net.parameters(), 1)
+        def step(_):
+            net.weight.grad = torch.ones(1, 1)
+            optimizer.step()
+            return net.weight.item()
+        pool.broadcast(start)
+        assert pool.map(step, range(2)) + pool.map(step, range(1)) == [-1, -2, -3]
+    """)
+
+
+DRAWS = {
+    "numpy": ("np.random.default_rng(0)", "rng.random()"),
+    "spawned": ("np.random.default_rng(0)", "rng.spawn(1)[0].random()"),
+    "legacy": ("np.random.RandomState(0)", "rng.randn()"),
+    "python": ("{'in': __import__('random').Random(0)}", "rng['in'].random()"),
+    "torch": ("torch.Generator()", "tuple(torch.rand(2, generator=rng).tolist())"),
+    "scipy": ("__import__('scipy.stats').stats.norm(); rng.random_state = 0", "rng.rvs()"),
+}
+
+
+@pytest.mark.parametrize(("make", "draw"), DRAWS.values(), ids=DRAWS)
+def test_a_global_generator_never_repeats_unless_seeded(cell, make, draw):
+    run = cell(f"""
+        rng = {make}
+        def draw(_): return {draw}
+        assert len(set(pool.map(draw, range(20), 1) + pool.map(draw, range(20), 1))) == 40
+        seeded = pool.map(draw, range(20), seed=1)
+        assert len(set(seeded)) == 20 and seeded == pool.map(draw, range(20), 7, seed=1)
+    """)
+    assert not said(run)
+
+
+def test_a_generator_in_a_partial_is_copied_exactly_and_named(one):
+    run = one("""
+        import functools
+        rng = np.random.default_rng(0)
+        got = pool.map(functools.partial(lambda g, _: g.random(), rng), range(3))
+        assert got == [rng.random()] * 3
+    """)
+    assert "`rng`" in said(run) and "same numbers" in said(run)
+
+
+def test_a_loop_that_spends_its_time_checking_a_global_is_told_once(one):
+    run = one("""
+        import time
+        class Slow:
+            def __getstate__(self): time.sleep(0.05)
+        slow, quick = Slow(), []
+        def f(): return len(quick), type(slow)
+        for job in [pool.apply_async(f) for _ in range(30)]: job.get()
+    """)
+    assert said(run).count("`slow`") == 1 and "`quick`" not in said(run)

@@ -71,7 +71,7 @@ class Pool:
             devices=names,
             initializer=functools.partial(initializer, *initargs) if initializer else None,
             seed=seed,
-            entropy=draw_seed() if seed is None else seed,
+            entropy=self._draw_seed() if seed is None else seed,
         )
         self._engine = engine = Engine(transport, settings)
         self._submit = Submitter(engine, self, functools.partial(widgets.watch, show=show))
@@ -281,6 +281,9 @@ class Pool:
         engine = self._engine
         engine.driver.call(engine.cancel_all, "was unfinished at the end of the `with` block")
         self.join()
+
+    def _draw_seed(self) -> int:
+        return draw_seed()
 
     def __reduce__(self) -> Any:
         raise NotImplementedError("a pool cannot be passed between processes or pickled")

@@ -39,6 +39,10 @@ def target_of(process: Any) -> Any:
     return process._target
 
 
+def popen_of(process: Any) -> object:
+    return process._popen
+
+
 def is_service(target: Any) -> bool:
     """Whether this is what a manager's server or a DataLoader's worker runs."""
     modules = "multiprocessing.managers", "torch.utils.data._utils.worker"

@@ -1,12 +1,17 @@
 """A joblib backend on a pool that stays warm."""
 
-import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import itertools
+import queue
+import secrets
+import sys
 import threading
+import weakref
 from collections.abc import Callable
-from typing import Any
+from types import TracebackType
+from typing import Any, NamedTuple
 
 import joblib
 from joblib.parallel import (
@@ -18,69 +23,100 @@ from joblib.parallel import (
 )
 
 from mpnb._notebook.code import name_of
-from mpnb._pool.results import AsyncResult
+from mpnb._pickling import diagnose
+from mpnb._pool.iterator import IMapIterator
+from mpnb._pool.options import Options
 from mpnb.pool import Pool
 
 _Outcome = list[Any] | BaseException
+_Callback = Callable[[_Outcome], None]
+_OPTIONS = Options(chunksize=1, write_back=False)  # joblib makes its own batches, of copies.
+
+
+class _Pool(Pool):
+    def _draw_seed(self) -> int:
+        """As with loky, starting workers leaves the notebook's random numbers alone."""
+        return secrets.randbits(63)
 
 
 @functools.lru_cache(maxsize=1)  # A pool that is dropped ends once its calls have.
 def _warm_pool(processes: int, threads: int | None, maxtasksperchild: int | None) -> Pool:
-    return Pool(processes, maxtasksperchild=maxtasksperchild, threads=threads)
+    return _Pool(processes, maxtasksperchild=maxtasksperchild, threads=threads)
 
 
-def _runner_named(name: str) -> Callable[[Callable[[], list[Any]]], list[Any]]:
+class _Batch(NamedTuple):
+    number: int
+    calls: Callable[[], list[Any]]
+    label: str
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+def _runner_named(name: str) -> Callable[[_Batch], tuple[int, list[Any]]]:
     """The live view names a job after its function."""
 
-    def run(batch: Callable[[], list[Any]]) -> list[Any]:
-        return batch()
+    def run(batch: _Batch) -> tuple[int, list[Any]]:
+        return batch.number, batch.calls()
 
     run.__name__ = name
     return run
 
 
 class _Call:
-    """The batches of one call of a `Parallel`."""
+    """One call of a `Parallel`, as one `imap`, so that all its batches see the same notebook."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool: Pool | None = pool
-        self._lock = threading.RLock()
-        self._running: dict[object, AsyncResult[Any]] = {}
-        self._runner: Callable[..., list[Any]] | None = None
+    def __init__(self, pool: Pool, name: str) -> None:
+        self._error: BaseException | None = None
+        self._trace: TracebackType | None = None
+        self._numbers = itertools.count()
+        self._callbacks: dict[int, _Callback] = {}
+        self._batches: queue.SimpleQueue[_Batch | None] = queue.SimpleQueue()
+        results = pool._submit.imap(
+            "imap_unordered", _runner_named(name), iter(self._batches.get, None), _OPTIONS
+        )
+        self._results = weakref.ref(results)  # A `Parallel` that is kept must not keep the pool.
         # joblib's callback reads the user's iterator, which may itself wait for the pool.
-        self._callbacks = concurrent.futures.ThreadPoolExecutor(1, "mpnb-joblib")
+        call_back = functools.partial(contextvars.copy_context().run, self._call_back, results)
+        threading.Thread(target=call_back, name="mpnb-joblib", daemon=True).start()
 
-    def submit(self, batch: Any, callback: Callable[[_Outcome], None]) -> None:
-        key, caller = object(), contextvars.copy_context()
+    def submit(self, calls: Any, callback: _Callback) -> None:
+        number = next(self._numbers)
+        self._callbacks[number] = callback
+        label = ", ".join(map(diagnose.short_repr, calls.items[0][1][:4]))
+        self._batches.put(_Batch(number, calls, label))
+        self._report_error()
 
-        def report(outcome: _Outcome) -> None:
-            with self._lock:
-                self._running.pop(key, None)
-                if self._pool:
-                    self._callbacks.submit(caller.run, callback, outcome)
+    def _call_back(self, results: IMapIterator[tuple[int, list[Any]]]) -> None:
+        try:
+            for number, values in results:
+                self._callbacks.pop(number)(values)
+        except BaseException as error:  # joblib ends the call at any batch's error.
+            results.cancel()
+            self._trace, self._error = error.__traceback__, error
+            self._report_error()
 
-        with self._lock:
-            if not self._pool:
-                return
-            try:
-                self._runner = self._runner or _runner_named(name_of(batch.items[0][0]))
-                result = self._pool.apply_async(self._runner, (batch,), None, report, report)
-                self._running[key] = result
-            except Exception as error:  # In the callback's thread, nobody would see it.
-                report(error)
+    def _report_error(self) -> None:
+        if self._error is not None:
+            for number in list(self._callbacks):
+                if callback := self._callbacks.pop(number, None):
+                    callback(self._error)
 
     def end(self) -> None:
-        with self._lock:
-            self._pool = None
-            running, self._running = self._running, {}
-        self._callbacks.shutdown(wait=False)
-        for result in reversed(running.values()):  # So that no freed worker takes the next one.
-            result.cancel()
+        self._batches.put(None)
+
+    def cancel(self) -> None:
+        if self._error is not None and self._error is sys.exception():
+            self._error.__traceback__ = self._trace  # joblib has dropped the worker's frames.
+        if results := self._results():
+            results.cancel()
+        self.end()
 
 
 class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
     supports_inner_max_num_threads = True
+    _call: _Call | None = None
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -96,7 +132,7 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         options = self.backend_kwargs | options
         threads, limit = self.inner_max_num_threads, options.get("maxtasksperchild")
         if initializer := options.get("initializer"):
-            pool = Pool(size, initializer, options.get("initargs", ()), limit, threads=threads)
+            pool = _Pool(size, initializer, options.get("initargs", ()), limit, threads=threads)
         else:
             pool = _warm_pool(size, threads, limit)
         self.parallel = parallel
@@ -104,9 +140,11 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return size
 
     def start_call(self) -> None:
-        self._call = _Call(self._pool)
+        self._call = None
 
-    def submit(self, func: Any, callback: Callable[[_Outcome], None]) -> None:
+    def submit(self, func: Any, callback: _Callback) -> None:
+        if self._call is None:
+            self._call = _Call(self._pool, name_of(func.items[0][0]))
         self._call.submit(func, callback)
 
     def retrieve_result_callback(self, out: _Outcome) -> list[Any]:
@@ -115,10 +153,12 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         return out
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        self._call.end()
+        if self._call:
+            self._call.cancel()
 
     def stop_call(self) -> None:
-        self._call.end()
+        if self._call:
+            self._call.end()
 
     def terminate(self) -> None:
         vars(self).pop("_pool", None)

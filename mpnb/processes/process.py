@@ -134,7 +134,7 @@ def end_with_the_notebook() -> None:
     def kill_children() -> None:
         if in_kernel or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             for process in multiprocessing.active_children():
-                if isinstance(process, multiprocessing_internals.StartedBy):
+                if isinstance(multiprocessing_internals.popen_of(process), Popen):
                     process.kill()
 
     in_kernel = kernel_shell() is not None

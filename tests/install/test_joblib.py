@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import threading
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import joblib
@@ -117,6 +118,30 @@ def test_arguments_are_copies():
         assert not (tensor.any() or tensor.is_shared() or array.any())
 
 
+def test_all_batches_see_the_notebook_as_it_was_at_the_call(notebook):
+    notebook.run(
+        """
+        import torch
+        from joblib import Parallel, delayed
+
+        def look():
+            return scale, torch.is_grad_enabled()
+
+        with torch.no_grad():
+            for scale in (1, 2):
+                results = Parallel(2, return_as="generator")(delayed(look)() for _ in range(99))
+                wanted, scale = scale, None
+                assert set(results) == {(wanted, False)}
+        """
+    )
+
+
+def test_the_notebooks_random_numbers_are_left_alone():
+    before = torch.get_rng_state()
+    sizes()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 def test_a_memmap_takes_output(tmp_path):
     out = np.memmap(tmp_path / "out", float, "w+", shape=3)
     Parallel(2)(delayed(np.put)(out, index, index + 1) for index in range(3))
@@ -157,8 +182,9 @@ def test_an_error_stops_the_other_tasks(flag):
     running = flag()
     tasks = [delayed(running.set_and_hang)(), delayed(lambda: running.wait() and 1 / 0)()]
     with Parallel(2) as parallel:
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(ZeroDivisionError) as caught:
             parallel(tasks)
+        assert "1 / 0" in traceback.extract_tb(caught.tb)[-1].line
         wait_until(lambda: is_gone(running.pids()[0]))
         assert parallel(delayed(abs)(x) for x in (-1, -2)) == [1, 2]
 

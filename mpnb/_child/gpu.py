@@ -3,6 +3,7 @@
 import sys
 
 from mpnb._child.parent import Parent
+from mpnb._compat import torch_internals
 from mpnb._os import record
 
 
@@ -14,7 +15,8 @@ def in_use() -> bool:
 def settle(link: Parent) -> None:
     """Finish queued kernels, so that the parent sees what they write to its tensors."""
     if in_use():
-        sys.modules["torch"].cuda.synchronize()
+        for device in torch_internals.devices_in_use():
+            sys.modules["torch"].cuda.synchronize(device)
         publish_memory(link)
 
 

@@ -117,6 +117,12 @@ def import_cuda(export: tuple[Any, ...]) -> Any:
     return _torch().UntypedStorage._new_shared_cuda(*export)
 
 
+def devices_in_use() -> list[int]:
+    """The GPUs on which this process has a context. Touching another would make one there."""
+    torch = _torch()
+    return [n for n in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(n)]
+
+
 def offer_file(storage: Any, fd: int) -> None:
     """Have stock torch.multiprocessing send this descriptor, and not move the storage."""
     answer = fd, storage.nbytes()

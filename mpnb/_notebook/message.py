@@ -134,14 +134,13 @@ def _bundle(handles: Sequence[Handle]) -> Handle:
     with system.naming_the_descriptor_limit():
         near, far = socket.socketpair()
     with near, far:
-        near.setblocking(False)
-        if not Channel(near).send((), handles):
-            raise system.out_of_descriptors()
+        if not Channel[None, None](near, blocking=False).send(None, handles):
+            raise system.too_many_in_flight()
         return Handle(far.detach())
 
 
 def _unbundle(bundle: Handle) -> Sequence[Handle]:
-    channel = Channel(datagrams.End(bundle))
+    channel = Channel[None, None](datagrams.End(bundle))
     while not (deliveries := channel.receive()):
         pass
     return deliveries[0][1]

@@ -66,7 +66,7 @@ class Channel(Generic[Sent, Received]):
 
     def __init__(self, sock: socket.socket, blocking: bool = True, whole: bool = False) -> None:
         """With `whole`, such a message does not go at all, and `send` raises the error."""
-        sock.setblocking(blocking and sock.gettimeout() != 0)  # Whatever the default timeout.
+        sock.setblocking(blocking)  # Whatever the default timeout.
         self.socket = sock
         self.is_stalled = False
         self._whole = whole

@@ -151,10 +151,6 @@ class Arrival:
         self._view: memoryview | None = None
 
     @property
-    def source(self) -> Source:
-        return self.entry.source
-
-    @property
     def is_worth_mapping(self) -> bool:
         large = self.nbytes >= self._map_from and not isinstance(self.entry.source, bytes)
         return large and len(private_mappings.held) < _MAX_MAPPINGS
@@ -180,11 +176,6 @@ class Arrival:
             self.copy_to(_address_of(self._view))
         return self._view
 
-    def is_written(self) -> bool:
-        """Whether the tensors or the array that were made from this have changed since."""
-        resized = self.storage is not None and self.storage.nbytes() != self.nbytes
-        return resized or bool(self.differences())
-
     def differences(self) -> list[Difference]:
         """Bytes are compared, since a write through `.data` or NumPy leaves no other trace."""
         sent, owner, nbytes = self._sent, self.storage, self.nbytes
@@ -208,7 +199,7 @@ class Arrival:
 
 
 def latest(storage: Any) -> Any:
-    """A storage, or the one that its tensor has left it for, as sharing does before torch 2.12."""
+    """A storage, or the one that its tensor has left it for, as sharing does on older torch."""
     return getattr(storage, "mpnb_successor", storage)
 
 

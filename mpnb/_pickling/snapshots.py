@@ -15,7 +15,6 @@ class Snapshot:
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.block = segments.store_sealed(address, nbytes)
-        self.original = address
         self._comparisons = 0
         self._watch: writes.Watch | None = None
         self._ends: list[tuple[memoryview, bytes]] = []

@@ -176,7 +176,7 @@ def share(
 
 
 def _can_be_rebound(storage: UntypedStorage, tensor: torch.Tensor) -> bool:
-    """Before torch 2.12 a storage's memory can't be swapped, but its only tensor can leave it."""
+    """On older torch a storage's memory can't be swapped, but its only tensor can leave it."""
     odd = tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_inference()
     alone = torch_internals.count_users(storage) == 1 and not _may_be_pointed_at(tensor)
     return alone and not odd and not torch.is_inference_mode_enabled()

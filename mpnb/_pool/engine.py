@@ -20,6 +20,7 @@ from mpnb._os.handles import Handle
 from mpnb._pickling import diagnose, failures
 from mpnb._pool.job import Job
 from mpnb._pool.scheduler import Scheduler
+from mpnb._pool.sinks import CallsSink
 from mpnb._pool.work import Batch, Loss, Slot, State
 from mpnb._pool.worker import Worker
 from mpnb._runtime import driver, outcomes
@@ -390,6 +391,8 @@ class Engine:
         self.driver.call_at(time.monotonic() + _TIDY_SECONDS, self._tidy)
         stale, applies = self.code_cache.tidy(), self.applies
         if applies and applies not in self.jobs:
+            assert isinstance(applies.sink, CallsSink)
+            applies.sink.packer.let_go()
             has_moved_on = stale or applies.route.cell != Route().cell
             if has_moved_on or not applies.code.is_worth_keeping():
                 self.applies = None

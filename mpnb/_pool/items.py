@@ -104,6 +104,10 @@ class Packer:
         self._last_item = item = Item(wire, label, handles, extra, originals, snapshots)
         return item
 
+    def let_go(self) -> None:
+        """The job is idle, and must not keep its last item's memory. Any thread may say so."""
+        self._last_item = None
+
     def _look_for_common(self, parts: list[Any]) -> None:
         """A generator counts however small it is, so that the same draws for all are noticed."""
         earlier, self._last_parts = self._last_parts, parts

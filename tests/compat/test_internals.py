@@ -137,6 +137,15 @@ def test_the_users_of_a_storage():
     assert not storage.resizable()
 
 
+def test_the_devices_in_use():
+    """A build without CUDA has the name only in dynamo's list of torch's functions."""
+    listed = (Path(torch.__file__).parent / "_dynamo" / "trace_rules.py").read_text()
+    assert "torch._C._cuda_hasPrimaryContext" in listed
+    if torch.cuda.is_available():
+        torch.ones(1, device="cuda:0")
+    assert (0 in torch_internals.devices_in_use()) == torch.cuda.is_available()
+
+
 def test_operators_are_found_by_their_paths():
     aten = torch.ops.aten
     for op in torch.ops, aten, aten.relu, aten.add.Tensor, torch.ops.higher_order.cond:

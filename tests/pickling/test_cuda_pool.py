@@ -18,7 +18,7 @@ held = None
 def warm_server(warm_server):
     """The driver keeps descriptors and mappings from its first use, and from its first export."""
     with mpnb.Pool(1) as pool:
-        pool.apply(torch.neg, (torch.ones(1, device="cuda"),))
+        pool.apply(torch.neg, (mpnb.share(torch.ones(1, device="cuda")),))
 
 
 @pytest.fixture(scope="module")
@@ -93,8 +93,37 @@ def test_a_worker_sees_kernels_that_were_still_queued(pool):
         assert pool.apply(lambda flag: flag.item(), (flag,)) == step
 
 
-def test_a_captured_tensor_is_the_same_memory(pool):
+def test_a_global_is_a_copy_as_of_the_call(pool):
     counts = torch.zeros(4, device="cuda")
+    job = pool.apply_async(lambda: counts.add_(1).tolist())
+    counts += 5
+    assert job.get() == [1] * 4 and counts.tolist() == [5] * 4
+    assert pool.apply(lambda: counts.tolist()) == [5] * 4
+
+
+def test_two_items_that_write_one_element_conflict(pool):
+    total = torch.zeros(1, device="cuda")
+    with pytest.raises(mpnb.WriteConflict):
+        pool.map(lambda each: each.add_(1).item(), [total] * 2, chunksize=1)
+    assert total.item() == 0
+
+
+def test_without_ipc_copies_work_and_sharing_is_an_error(tmp_path):
+    source = """
+        import torch, mpnb
+        rows, queue = torch.zeros(2, 3, device="cuda"), mpnb.Queue()
+        mpnb.map(lambda row: row.add_(1).numel(), rows)
+        queue.put(rows)
+        print(queue.get().sum().item())
+        mpnb.share(rows)
+    """
+    settings = "expandable_segments:True"
+    done = run_script(tmp_path, source, check=False, PYTORCH_CUDA_ALLOC_CONF=settings)
+    assert done.stdout == "6.0\n" and "can't be shared between processes" in done.stderr
+
+
+def test_a_shared_global_is_the_same_memory(pool):
+    counts = mpnb.share(torch.zeros(4, device="cuda"))
     pool.map(lambda index: counts[index].add_(index).item(), range(4))
     assert counts.tolist() == [0, 1, 2, 3]
     assert pool.apply(lambda: counts[1:]).data_ptr() == counts[1:].data_ptr()
@@ -113,7 +142,7 @@ def test_a_model_is_trained_in_place(pool):
 
 def test_a_dropped_tensor_lasts_until_its_last_holder_lets_go(pool):
     before = allocated()
-    pool.broadcast(hold, torch.ones(16 * MIB, device="cuda"))
+    pool.broadcast(hold, mpnb.share(torch.ones(16 * MIB, device="cuda")))
     mpnb._os.segments.give_back()
     assert allocated() > before + 63 * MIB
     torch.full((16 * MIB,), 7.0, device="cuda")  # It would take the same memory, were that free.
@@ -125,7 +154,7 @@ def test_a_dropped_tensor_lasts_until_its_last_holder_lets_go(pool):
 def test_memory_is_freed_when_its_holder_is_killed():
     before = allocated()
     with mpnb.Pool(1) as pool:
-        pool.apply(hold, (torch.ones(16 * MIB, device="cuda"),))
+        pool.apply(hold, (mpnb.share(torch.ones(16 * MIB, device="cuda")),))
         pool.terminate()
     wait_until(lambda: allocated() <= before)
 
@@ -166,6 +195,7 @@ def test_many_small_tensors_need_few_descriptors(tmp_path):
         import resource, torch, mpnb
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         tensors = [torch.full((2,), float(index), device="cuda") for index in range(3000)]
+        mpnb.share(tensors)
         with mpnb.Pool(1) as pool:
             print(pool.apply(lambda all: int(torch.stack(all).sum()), (tensors,)))
             back = pool.map(lambda tensor: tensor.add_(1), tensors)

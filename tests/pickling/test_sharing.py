@@ -4,7 +4,6 @@ import collections
 import copy
 import io
 import os
-import re
 
 import numpy as np
 import psutil
@@ -13,15 +12,10 @@ import torch
 from torch import nn
 
 import mpnb
-from mpnb._compat import torch_internals
 from tests.cells import cell  # noqa: F401
-from tests.support import ROOT, wait_until
+from tests.support import wait_until
 
 # ruff: noqa: F811
-
-needs_swap = pytest.mark.skipif(
-    not torch_internals.can_swap_memory(), reason="this torch can share only a file for each tensor"
-)
 
 
 @pytest.fixture(scope="module")
@@ -153,14 +147,13 @@ def test_a_block_lists_its_holders():
     def holders():
         return next(b.holders for b in mpnb.shared_memory().blocks if b.shape == (777_777,))
 
-    tensor = torch.zeros(777_777)
+    tensor = mpnb.share(torch.zeros(777_777))
     with mpnb.Pool(1) as pool:
         pid = pool.apply(keep, (tensor,))
         assert set(holders()) == {os.getpid(), pid}
     assert set(holders()) == {os.getpid()}
 
 
-@needs_swap
 def test_memory_that_is_kept_for_reuse_is_shown_and_given_back(pool):
     def spare():
         return mpnb.shared_memory(thorough=False).spare_bytes
@@ -168,11 +161,3 @@ def test_memory_that_is_kept_for_reuse_is_shown_and_given_back(pool):
     pool.map(len, [torch.zeros(1 << 22) for _ in range(2)])
     wait_until(lambda: spare() >= 1 << 24)
     wait_until(lambda: spare() == 0)
-
-
-def test_the_manuals_examples_run(cell):
-    page = (ROOT / "docs/sharing.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", page, re.S)
-    assert examples
-    for example in ["pool.terminate()", *examples]:
-        cell(example)

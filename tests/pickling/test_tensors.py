@@ -15,15 +15,11 @@ import torch
 from torch import nn
 
 import mpnb
-from mpnb._compat import torch_internals
 from mpnb._os import segments
 from tests.support import run_script, user_environment, wait_until
 
 MIB = 1 << 20
 SIZES = pytest.mark.parametrize("size", [4, 50_000, MIB], ids=["small", "medium", "large"])
-needs_swap = pytest.mark.skipif(
-    not torch_internals.can_swap_memory(), reason="this torch can share only a file for each tensor"
-)
 linux_only = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 
 
@@ -43,8 +39,17 @@ def bump(tensor):
 
 
 @SIZES
-@pytest.mark.parametrize("share", [same, torch.Tensor.share_memory_, mpnb.share])
-def test_a_sent_tensor_is_shared(pool, size, share):
+def test_an_argument_is_a_copy_whose_changes_come_back(pool, size):
+    array = np.zeros(size, "f4")
+    tensor = torch.from_numpy(array)
+    assert pool.apply(bump, (tensor,)) == 1
+    assert not tensor.is_shared() and (array == 1).all()
+    assert pool.apply(same, (tensor,)).data_ptr() != tensor.data_ptr() == array.ctypes.data
+
+
+@SIZES
+@pytest.mark.parametrize("share", [torch.Tensor.share_memory_, mpnb.share])
+def test_a_shared_argument_is_the_same_memory(pool, size, share):
     tensor = share(torch.zeros(size))
     view = tensor[1:]
     assert pool.apply(bump, (tensor,)) == 1
@@ -220,12 +225,13 @@ def test_views_still_alias_each_other(pool, size):
     assert pool.apply(alias, views)
 
 
-def test_a_graph_and_gradients_stay_behind(pool):
+def test_a_graph_stays_behind_and_gradients_are_copied(pool):
     leaf = torch.ones(2, requires_grad=True)
     leaf.sum().backward()
     result = pool.apply(lambda: leaf * 2)
     assert (result.tolist(), result.requires_grad) == ([2, 2], False)
-    assert pool.apply(lambda sent: (sent.grad, leaf.grad), (leaf,)) == (None, None)
+    assert pool.apply(lambda sent: (bump(sent.grad), bump(leaf.grad)), (leaf,)) == (2, 2)
+    assert leaf.grad.tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("script", [same, getattr(torch.jit, "script", None)])
@@ -273,16 +279,16 @@ def stored(monkeypatch):
     return sizes
 
 
-@needs_swap
-def test_the_rows_of_a_tensor_move_it_once(pool, stored):
-    table = torch.zeros(500, 1000)
-    assert pool.map(bump, table) == [1] * 500
-    assert stored == [table.nbytes]
+def test_the_rows_of_a_tensor_copy_it_once(pool, stored):
+    table = torch.zeros(100, 8192)
+    assert pool.map(bump, table) == [1] * 100
+    assert sum(stored) == table.nbytes
     assert table.eq(1).all()
 
 
-def test_a_large_array_travels_once_for_a_job(pool, stored):
-    array = np.ones(MIB)
+@pytest.mark.parametrize("ones", [np.ones, torch.ones])
+def test_a_large_argument_travels_once_for_a_job(pool, stored, ones):
+    array = ones(MIB)
     assert pool.starmap(lambda a, i: a[i], [(array, i) for i in range(50)], 1) == [1] * 50
     assert stored == [array.nbytes]
 
@@ -293,30 +299,10 @@ def test_a_small_view_does_not_bring_its_whole_tensor_home(pool):
     assert max(row.untyped_storage().nbytes(), column.untyped_storage().nbytes()) < 9000
 
 
-@SIZES
-@pytest.mark.parametrize(
-    "export",
-    [
-        torch.Tensor.numpy,
-        lambda tensor: tensor[1:].numpy(),
-        lambda tensor: np.asarray(tensor.detach()),
-        np.from_dlpack,
-    ],
-    ids=["numpy", "view", "asarray", "dlpack"],
-)
-def test_an_earlier_array_never_reads_freed_memory(pool, size, export):
-    tensor = torch.full((size,), 7.0)
-    array = export(tensor)
-    pool.apply(len, (tensor,))
-    del tensor
-    _litter = [torch.zeros(size) for _ in range(8)]
-    assert (array == 7).all()
-
-
-def test_an_array_of_a_large_result_survives_sending_that_result(pool):
+def test_an_array_of_a_large_result_survives_sharing_that_result(pool):
     tensor = pool.apply(torch.full, ((MIB,), 7))
     array = tensor.numpy()
-    pool.apply(len, (tensor,))
+    mpnb.share(tensor)
     pool.map(lambda n: torch.full((MIB,), n), range(4))
     assert (array == 7).all()
 
@@ -386,7 +372,6 @@ def test_the_file_system_strategy(tmp_path):
     assert run_script(tmp_path, source).stdout == "[1.0, 1.0] [1.0, 1.0] True [1.0, 1.0]\n"
 
 
-@needs_swap
 def test_fifty_thousand_small_tensors_under_a_limit_of_1024_descriptors(tmp_path):
     source = """
         import resource, torch, mpnb
@@ -417,7 +402,6 @@ TRAFFIC = """
 TRAFFIC_OUTPUT = "[1, 1, 2, 2] 2 2.0\n"
 
 
-@needs_swap
 @linux_only
 def test_traffic_that_is_larger_than_dev_shm(tmp_path):
     small = [
@@ -461,20 +445,20 @@ def shared_files(pool):
 
 
 @linux_only
-@pytest.mark.parametrize("way", ["sent", "returned", "captured", "shared"])
+@pytest.mark.parametrize("way", ["returned", "captured", "shared"])
 def test_memory_is_given_back_after_del(pool, way):
     def large():
         return [size for size in shared_files(pool).values() if size >= 40 * MIB]
 
     holder = [torch.ones(10 * MIB)]
     if way == "returned":
-        holder[0] = pool.apply(torch.ones, (10 * MIB,))
+        holder[0] = pool.apply(np.ones, (5 * MIB,))
     elif way == "captured":
         namespace = vars(sys.modules["__main__"])
         namespace["large_tensor"] = holder.pop()
         pool.broadcast(eval("lambda: len(large_tensor)", namespace))
     else:
-        pool.apply(len, (mpnb.share(holder[0]) if way == "shared" else holder[0],))
+        pool.apply(len, (mpnb.share(holder[0]),))
     assert large()
     holder.clear()
     vars(sys.modules["__main__"]).pop("large_tensor", None)

@@ -129,9 +129,9 @@ def test_a_gradient_goes_but_does_not_come_back():
 def test_an_array_is_a_value_whose_change_is_seen(size):
     job = Job()
     copy = job.load(np.zeros(size))
-    assert job.originals is None and not job.arrivals[0].is_written()
+    assert job.originals is None and not job.arrivals[0].differences()
     copy[-1] = 1
-    assert job.arrivals[0].is_written() and job.finish() is None
+    assert job.arrivals[0].differences() and job.finish() is None
 
 
 def test_a_write_that_is_undone_is_no_change():

@@ -3,15 +3,18 @@
 No claim here is about speed.
 """
 
+import json
 import re
+import subprocess
+import sys
 
 import nbformat
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, user_environment
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
-SOLUTION = re.compile(r"<details>.*?```python\n(.*?)```", re.DOTALL)
+SOLUTION = re.compile(r"<summary>Solution.*?```python\n(.*?)```", re.DOTALL)
 PATIENCE = 600  # Seconds.
 
 # Expressions that must be true in the kernel once the notebook has run.
@@ -26,13 +29,17 @@ CLAIMS = {
         "orders['map'] == orders['imap'] == sorted(orders['imap_unordered'])",
         "finished['stock, with alone'] < 4",
         "finished['stock, close and join'] == finished['mpnb, with alone'] == 4",
-        # The busier worker's share of the ten tasks.
-        "max(map(who[2].count, (0, 1))) >= 6",
-        "5 in [max(map(who[size].count, (0, 1))) for size in (1, 5)]",
+        # Worker 1's share of the ten tasks.
+        "sum(worker for worker, *_ in naps[2]) != 5",
+        "5 in [sum(worker for worker, *_ in naps[size]) for size in (1, 5)]",
+        # The slider's plot has a box for each chunk, on one axis for every size.
+        "[len(plot_chunks(size).axes[0].patches) for size in (1, 2, 3, 10)] == [10, 5, 4, 1]",
+        "{plot_chunks(size).axes[0].get_xlim() for size in (1, 10)} == {(0, 11)}",
     ],
     "03_start_methods": [
         "'sees: changed' in inherited['fork']",
         "all('sees: original' in inherited[method] for method in ('spawn', 'forkserver'))",
+        "list(seconds) == methods",
         "'bootstrapping phase' in output and 'exit code: 1' in output",
         "'AttributeError' in under_spawn and 'HUNG' in under_spawn",
         "under_fork.split() == ['[9]', '[9]']",
@@ -64,6 +71,8 @@ CLAIMS = {
         "len({run.updates for run in digit_runs}) == 1",
         "all(error(run.model) < 0.2 for run in [*matrix_runs[:3], doubled])",
         "error(matrix_runs[3].model) > 0.4",  # Averaging at the same rate is far behind.
+        "not any(sample.staleness for sample in digit_runs[0].history[1:])",
+        "any(sample.staleness for sample in digit_runs[2].history[1:])",  # In spite of the lock.
         "playground.state == 'ready'",
     ],
     "08_a3c": [
@@ -79,9 +88,8 @@ CLAIMS = {
 @pytest.mark.timeout(PATIENCE)
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_its_claims_hold(path, fresh_kernel):
-    cells = nbformat.read(path, as_version=4).cells
-    code = [cell.source for cell in cells if cell.cell_type == "code"]
-    solutions = [found for cell in cells for found in SOLUTION.findall(cell.source)]
+    code = _sources(path, "code")
+    solutions = SOLUTION.findall("".join(_sources(path, "markdown")))
     assert solutions
 
     ran = [fresh_kernel.run(source, timeout=PATIENCE) for source in code + solutions]
@@ -95,6 +103,24 @@ def test_a_notebook_runs_and_its_claims_hold(path, fresh_kernel):
     assert not untrue, "".join(cell.stdout for cell in ran)
 
 
+def test_the_start_methods_notebook_survives_its_time_limit(fresh_kernel):
+    set_up, *experiments = _sources(ROOT / "notebooks/03_start_methods.ipynb", "code")
+    fresh_kernel.run(f"{set_up}\nLIMIT = 0")
+    timed = [source for source in experiments if "run(" in source and "cuda" not in source]
+    assert len(timed) == 6
+    for source in timed:
+        assert "OUT OF TIME" in fresh_kernel.run(source).stdout
+
+
+def _sources(path, kind):
+    cells = nbformat.read(path, as_version=4).cells
+    return [cell.source for cell in cells if cell.cell_type == kind]
+
+
+def _links(path):
+    return re.findall(r"\]\(([\w./]+)\)", "".join(_sources(path, "markdown")))
+
+
 def _results(cell):
     return [each["data"] for each in cell.contents("execute_result")]
 
@@ -104,10 +130,28 @@ def test_a_notebook_is_committed_clean_and_its_links_lead_somewhere(path):
     notebook = nbformat.read(path, as_version=4)
     nbformat.validate(notebook)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
-    prose = "".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
-    links = re.findall(r"\]\(([\w./]+)\)", prose)
+    links = _links(path)
     assert links
     assert [link for link in links if not (path.parent / link).exists()] == []
+
+
+def test_make_lab_serves_every_file_that_a_notebook_links_to(tmp_path):
+    recipe = re.search(r"jupyter lab (.*?) \$", (ROOT / "Makefile").read_text())[1]
+    # Jupyter reads its command line as it would for `make lab`, but starts no server.
+    source = (
+        "import json, sys; from jupyter_server.serverapp import ServerApp; app = ServerApp(); "
+        "app.parse_command_line(sys.argv[1:]); "
+        "print(json.dumps([app._resolve_file_to_run_and_root_dir(), app.root_dir]))"
+    )
+    printed = subprocess.check_output(
+        [sys.executable, "-c", source, *recipe.split()],
+        cwd=ROOT,
+        env=user_environment(JUPYTER_CONFIG_DIR=str(tmp_path)),
+    )
+    opened, served = json.loads(printed)
+    assert opened == "notebooks/01_quickstart.ipynb"
+    targets = {(path.parent / link).resolve() for path in NOTEBOOKS for link in _links(path)}
+    assert [target for target in targets if not target.is_relative_to(served)] == []
 
 
 def test_every_notebook_has_claims():

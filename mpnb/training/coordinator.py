@@ -10,13 +10,13 @@ import torch
 
 import mpnb
 from mpnb.training import trainer
+from mpnb.training.guard import Guard
 from mpnb.training.history import Recorder
-from mpnb.training.trainer import Recipe, Score, Task, Weights
+from mpnb.training.trainer import Check, Recipe, Request, Score, Task, Weights
 
 MAX_WORKERS = 128
 CACHE_LINE = 128  # Bytes. Counters that shared a line would make the cores fight over it.
 TASK_SECONDS = 0.03  # Long beside the cost of a task, and short enough that controls feel instant.
-_END = object()
 
 
 class Coordinator:
@@ -26,6 +26,7 @@ class Coordinator:
         self, recipe: Recipe, total: int | None, workers: int, lr: float, threads: int
     ) -> None:
         self.recorder = Recorder()
+        self.guard: Guard | None = None  # Until the first check.
         self.counts = mpnb.share(np.zeros((MAX_WORKERS, CACHE_LINE // 8), np.int64))[:, 0]
         lock = mpnb.Lock() if recipe.mode == "locked" else None
         self.pool = mpnb.Pool(
@@ -35,10 +36,10 @@ class Coordinator:
         self._dealt, self._total = 0, math.inf if total is None else total
         self._task_size = 1
         # One call for the whole run, so the workers keep the notebook as it is now.
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._results = self.pool.imap_unordered(trainer.perform, iter(self._tasks.get, _END), 1)
+        self._tasks: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
+        self._results = self.pool.imap_unordered(trainer.perform, iter(self._tasks.get, None), 1)
         self._pending = 0
-        self._measuring = False
+        self._asked: set[Request] = set()
 
     @property
     def has_batches(self) -> bool:
@@ -51,8 +52,10 @@ class Coordinator:
             self._collect_all()
             self.pool.resize(workers)
             self._workers = workers
-        if self.recorder.is_due and not self._measuring:
-            self._measure()
+        if self.recorder.is_due:
+            self._ask("measure")
+        if self.guard and self.guard.is_due:
+            self._ask("check")
         if self._recipe.mode == "averaging":
             self._collect_all()
             self._train_copies()
@@ -63,11 +66,12 @@ class Coordinator:
         """Let the workers finish what they were given, and record where that leaves the model."""
         self._collect_all()
         if self.recorder.has_news:
-            self._measure()
-            self._collect_all()
+            self._ask("measure")
+        self._ask("check")
+        self._collect_all()
 
     def close(self) -> None:
-        self._tasks.put(_END)
+        self._tasks.put(None)
         self.pool.terminate()
 
     def _train_shared(self) -> None:
@@ -91,20 +95,25 @@ class Coordinator:
         first, self._dealt = self._dealt, int(min(self._dealt + count, self._total))
         return range(first, self._dealt)
 
-    def _measure(self) -> None:
-        self._measuring = True
-        self._submit(None)
+    def _ask(self, request: Request) -> None:
+        if request not in self._asked:
+            self._asked.add(request)
+            self._submit(request)
 
-    def _submit(self, task: Task | None) -> None:
-        self._tasks.put(task)
+    def _submit(self, request: Request) -> None:
+        self._tasks.put(request)
         self._pending += 1
 
     def _collect(self) -> Any:
         result = next(self._results)
         self._pending -= 1
         if isinstance(result, Score):
-            self._measuring = False
+            self._asked.remove("measure")
             self.recorder.sample(result, self._workers, self._lr)
+        elif isinstance(result, Check):
+            self._asked.remove("check")
+            self.guard = self.guard or Guard(result)
+            self.guard.add(result)
         else:
             self.recorder.add(result)
             self._task_size = math.ceil(TASK_SECONDS * result.updates / result.seconds)

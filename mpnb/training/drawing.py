@@ -1,18 +1,17 @@
 """A run as HTML, in the style of mpnb's other views."""
 
+import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from mpnb.training.history import Sample, series
+from mpnb.training.run import HeadlessRun
 from mpnb.widgets import text
 from mpnb.widgets.charts import Series, line_chart
 from mpnb.widgets.markup import Html, join, tag
 
-if TYPE_CHECKING:
-    from mpnb.training.run import Run
-
 MAX_SAMPLES = 400
+MAX_LISTED = 6  # Changes of the settings. All are marked.
 
 # The style sheet's name for each state's colour, and a shape to go with it.
 LOOKS = {
@@ -25,25 +24,25 @@ LOOKS = {
 }
 
 
-def overview(run: "Run") -> Html:
+def overview(run: HeadlessRun) -> Html:
     history, error = run.history, run.error
-    problem = text.clip(f"{type(error).__name__}: {error}", 400)
+    problem = text.clip(f"{type(error).__name__}: {error}", 400) if error else ""
+    changes = _changes(history)
+    listed = " · ".join(f"{what} at {text.duration(at)}" for at, what in changes[-MAX_LISTED:])
     return tag(
         "div.overview",
         _header(run, history),
         _progress(run),
-        tag("div.error", problem) if error else "",
-        _charts(history) if len(history) > 1 else "",
+        tag("div.error", problem, tag("div", run.note)) if problem or run.note else "",
+        _charts(history, [at for at, _ in changes]) if len(history) > 1 else "",
+        tag("div.note", listed and f"┊ {listed}"),
     )
 
 
-def _header(run: "Run", history: Sequence[Sample]) -> Html:
+def _header(run: HeadlessRun, history: Sequence[Sample]) -> Html:
     colour, sign = LOOKS[run.state]
-    facts = []
-    if history:  # From the record, so these are the settings that have taken effect.
-        last = history[-1]
-        facts = [text.plural(last.workers, "worker"), f"lr {last.lr:.3g}"]
-        facts.append(text.duration(last.seconds))
+    facts = [text.plural(run.workers, "worker"), f"lr {run.lr:.3g}"]
+    facts += [text.duration(last.seconds) for last in history[-1:]]
     return tag(
         "div.header",
         tag("b.title", "Hogwild"),
@@ -54,22 +53,35 @@ def _header(run: "Run", history: Sequence[Sample]) -> Html:
     )
 
 
-def _progress(run: "Run") -> Html:
+def _progress(run: HeadlessRun) -> Html:
     done, total = run.updates, run.total_updates
     if total:
         count, part = f"{done:,}/{total:,}", tag("i.part-done", style=f"width:{done / total:.1%}")
     else:
-        count, part = f"{done:,}", tag("i.part-running", style="width:100%")
+        count, part = f"{done:,}", Html()
+        if run.state == "running":
+            part = tag("i.part-running", style="width:100%")
     row = tag(
         "div.job",
-        tag("span.name", text.clip(run.label, 60), " "),
+        tag("span.name", text.clip(run.name, 60), " "),
         tag("span.bar", part if done else ""),
         tag("span.numbers", tag("b.count", count), " updates", style="min-width:12em"),
     )
     return tag("div.jobs", row)
 
 
-def _charts(history: Sequence[Sample]) -> Html:
+def _changes(history: Sequence[Sample]) -> list[tuple[float, str]]:
+    """When the settings changed, and to what."""
+    changes = []
+    for before, after in itertools.pairwise(history):
+        if after.workers != before.workers:
+            changes.append((before.seconds, f"workers → {after.workers}"))
+        if after.lr != before.lr:
+            changes.append((before.seconds, f"lr → {after.lr:.3g}"))
+    return changes
+
+
+def _charts(history: Sequence[Sample], marks: Sequence[float]) -> Html:
     shown = history[:: -math.ceil(len(history) / MAX_SAMPLES)][::-1]
     losses: dict[int, list[tuple[float, float]]] = {}
     for sample in shown:
@@ -82,7 +94,7 @@ def _charts(history: Sequence[Sample]) -> Html:
         if not points:
             return Html()
         note = f"latest {text.number(points[-1][1])}"
-        return line_chart(title, lines or [Series("", points)], note=note, area=area)
+        return line_chart(title, lines or [Series("", points)], note=note, area=area, marks=marks)
 
     charts = [
         chart("Loss by worker", "loss", by_worker),

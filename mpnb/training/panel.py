@@ -1,25 +1,22 @@
 """The live panel: a run's charts, with buttons and sliders. Only notebooks import this."""
 
-import contextvars
+import contextlib
 import math
 import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ipywidgets
-from IPython.display import DisplayHandle
 
+from mpnb._compat import kernel
 from mpnb.training.coordinator import MAX_WORKERS
 from mpnb.training.drawing import overview
-from mpnb.widgets.controls import KernelProbe
-from mpnb.widgets.markup import Html, card, style_sheet, tag
-from mpnb.widgets.notebook import close_tree
+from mpnb.training.run import HeadlessRun
+from mpnb.widgets.live import LiveOutput
+from mpnb.widgets.markup import Html, card, tag
 from mpnb.widgets.polling import Pacer, poller
-
-if TYPE_CHECKING:
-    from mpnb.training.run import Run
 
 BUSY_AFTER = 1.5  # Seconds. A quick cell should not make the controls blink.
 KERNEL_BUSY = "The controls work when no cell is running, and during `await run`."
@@ -30,11 +27,9 @@ STYLE = """
 """
 
 # Each button's action, and the states in which it applies.
-BUTTONS: dict[str, tuple[Callable[["Run"], None], tuple[str, ...]]] = {
-    "Start": (
-        lambda run: run.start() if run.state == "ready" else run.resume(),
-        ("ready", "paused"),
-    ),
+BUTTONS: dict[str, tuple[Callable[[HeadlessRun], None], tuple[str, ...]]] = {
+    "Start": (lambda run: run.start(), ("ready",)),
+    "Resume": (lambda run: run.resume(), ("paused",)),
     "Pause": (lambda run: run.pause(wait=False), ("running",)),
     "Stop": (lambda run: run.stop(), ("running", "paused")),
     "Reset": (lambda run: run.reset(), ("running", "paused", "stopped", "done", "failed")),
@@ -42,11 +37,11 @@ BUTTONS: dict[str, tuple[Callable[["Run"], None], tuple[str, ...]]] = {
 
 
 class Panel:
-    def __init__(self, run: "Run") -> None:
+    def __init__(self, run: HeadlessRun, stop_with_cell: bool) -> None:
         self._run = run
         self._lock = threading.RLock()
-        self._context = contextvars.copy_context()  # Its messages belong to the cell that shows it.
-        self._pacer, self._probe = Pacer(), KernelProbe()
+        self._cell = kernel.Cell()
+        self._output, self._pacer, self._live = LiveOutput(self._cell), Pacer(), True
         self._last_free = time.monotonic()
         self._woken, self._following, self._failure = True, False, ""
         self._settings = run.workers, run.lr
@@ -59,16 +54,12 @@ class Panel:
         self._lr = self._slider(
             ipywidgets.FloatLogSlider, "lr", "Learning rate", min=middle - 2, max=max(middle + 2, 1)
         )
-        styles = ipywidgets.HTML(style_sheet() + tag("style", Html(STYLE)))
+        styles = ipywidgets.HTML(tag("style", Html(STYLE)))
         sliders = ipywidgets.HBox([self._workers, self._lr], layout={"flex_flow": "row wrap"})
         footer = ipywidgets.HBox([sliders, *self._buttons]).add_class("mp-footer")
-        self._view: ipywidgets.VBox | None = ipywidgets.VBox(
-            [styles, self._charts, footer, self._note]
-        ).add_class("mp-card")
-
         self._draw()
-        self._output = DisplayHandle()
-        self._output.display({**self._view._repr_mimebundle_(), "text/plain": repr(run)}, raw=True)
+        self._output.show([styles, self._charts, footer, self._note], repr(run))
+        kernel.before_each_cell(self._stop_if_wiped, wanted=stop_with_cell)
         self.wake()
 
     def wake(self) -> None:
@@ -78,33 +69,44 @@ class Panel:
 
     def poll(self) -> bool:
         with self._lock:
-            if self._view is None:
+            if not self._live:
                 return False
             if self._woken or self._pacer.due:
                 self._woken = False
                 with self._pacer.refreshing():
-                    self._context.run(self._draw)
+                    self._draw()
             return self._run.state == "running"
 
     def freeze(self) -> None:
         """Give way to static HTML, which a saved notebook keeps."""
         with self._lock:
-            view, self._view = self._view, None
-        if view is not None:
-            bundle = {"text/html": card(overview(self._run)), "text/plain": repr(self._run)}
-            self._output.update(bundle, raw=True)
-            close_tree(view)
+            was_live, self._live = self._live, False
+        if was_live:
+            kernel.before_each_cell(self._stop_if_wiped, wanted=False)
+            self._output.finish(card(overview(self._run)), repr(self._run))
+
+    def _stop_if_wiped(self, _cell_info: object) -> None:
+        """Running its cell again clears the panel, and the run would train on unseen."""
+        if kernel.Cell().place == self._cell.place:
+            if self._run.state in ("running", "paused"):
+                with contextlib.suppress(Exception):  # It stays in `run.error`.
+                    self._run.stop()
+                print(f"Stopped this cell's earlier run, after {self._run.updates:,} updates.")
+            self.freeze()
 
     def _draw(self) -> None:
         run = self._run
         state = run.state
         self._charts.value = overview(run)
         # A click made while a cell runs would act only later.
-        if self._probe.is_free():
+        if self._output.takes_clicks():
             self._last_free = time.monotonic()
         blocked = state == "running" and time.monotonic() - self._last_free > BUSY_AFTER
         for button in self._buttons:
             button.disabled = blocked or state not in BUTTONS[button.description][1]
+        start, resume, *_ = self._buttons
+        start.layout.display = "none" if state == "paused" else None
+        resume.layout.display = None if state == "paused" else "none"
         self._workers.disabled = self._lr.disabled = blocked
         self._note.value = tag("div.note", KERNEL_BUSY if blocked else self._failure)
         if self._settings != (run.workers, run.lr):
@@ -113,7 +115,7 @@ class Panel:
             self._workers.value, self._lr.value = self._settings
             self._following = False
 
-    def _act(self, action: Callable[["Run"], None]) -> None:
+    def _act(self, action: Callable[[HeadlessRun], None]) -> None:
         self._failure = ""
         try:
             action(self._run)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from mpnb.training.history import Sample, series
-from mpnb.training.run import Run
+from mpnb.training.start import Run
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

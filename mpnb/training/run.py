@@ -1,4 +1,4 @@
-"""`Run`: training in the background, and the controls on it."""
+"""Training in the background, and the controls on it."""
 
 import contextlib
 import copy
@@ -7,7 +7,7 @@ import numbers
 import threading
 import weakref
 from collections.abc import Generator
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 from mpnb import _checks
 from mpnb.errors import CancelledError
@@ -15,19 +15,22 @@ from mpnb.training.coordinator import MAX_WORKERS, Coordinator
 from mpnb.training.history import Sample
 from mpnb.training.trainer import Recipe
 
-if TYPE_CHECKING:
-    from mpnb.training.panel import Panel
-
 State = Literal["ready", "running", "paused", "stopped", "done", "failed"]
 Wish = Literal["run", "pause", "stop"]
 
+TERMINATED = "The workers were stopped from outside, as by `%mpnb stop`. The weights are kept."
+STALLED = (
+    "The loss is no lower than at the start, so the run has diverged or is not learning. "
+    "Reset it, and try another learning rate."
+)
+WATCH_INTERVAL = 0.2  # Seconds between a paused run's looks at its pool.
 STOP_PATIENCE = 3.0  # Seconds for workers to finish their updates before they are killed.
 
-_started: "weakref.WeakSet[Run]" = weakref.WeakSet()
+_started: "weakref.WeakSet[HeadlessRun]" = weakref.WeakSet()
 
 
-class Run:
-    """What `hogwild` returns. `workers` and `lr` may be assigned while it trains."""
+class HeadlessRun:
+    """A run without its panel. `workers` and `lr` may be assigned while it trains."""
 
     def __init__(
         self,
@@ -42,11 +45,12 @@ class Run:
         self.total_updates = None if epochs is None else epochs * recipe.batches.per_epoch
         self.state: State = "ready"
         self.error: BaseException | None = None
+        self.name = label or recipe.mode
         self._recipe, self._threads, self._label = recipe, threads, label
+        self._ending = ""
         self._wish: Wish = "run"
         self._changed = threading.Condition()
         self._coordinator: Coordinator | None = None
-        self._panel: Panel | None = None
         self._workers: int
         self._lr: float
         self.workers, self.lr = workers, lr
@@ -80,6 +84,12 @@ class Run:
     @property
     def label(self) -> str:
         return self._label or f"{self.mode}, {self.workers} worker{'s' * (self.workers > 1)}"
+
+    @property
+    def note(self) -> str:
+        """What `state` leaves unsaid: why it stopped, which weights are kept, or that it stalls."""
+        guard = self._coordinator and self._coordinator.guard
+        return self._ending or (STALLED if guard and guard.is_stalled else "")
 
     @property
     def updates(self) -> int:
@@ -133,6 +143,7 @@ class Run:
         self._take_model()
         self.model.load_state_dict(self._first_weights)
         self._coordinator = self.error = None
+        self._ending = ""
         self._enter("ready")
 
     def wait(self, timeout: float | None = None) -> Self:
@@ -142,9 +153,7 @@ class Run:
         if self.state in ("ready", "paused"):
             how = "start" if self.state == "ready" else "resume"
             raise RuntimeError(f"this run is {self.state}, so it would never end; {how}() it first")
-        if self._panel is not None:
-            self._panel.freeze()
-            self._panel = None
+        self._ended()
         self._raise_error()
         return self
 
@@ -156,42 +165,58 @@ class Run:
             yield from asyncio.sleep(0.05).__await__()
         return self.wait()
 
-    def show(self) -> None:
-        """Display the live panel under the current cell."""
-        from mpnb.training.panel import Panel
-
-        if self._panel is not None:
-            self._panel.freeze()
-        self._panel = Panel(self)
-
     def __repr__(self) -> str:
-        return f"<mpnb Hogwild run: {self.label}, {self.state}, {self.updates:,} updates>"
+        summary = f"<mpnb Hogwild run: {self.label}, {self.state}, {self.updates:,} updates>"
+        return f"{summary} {self.note}".rstrip()
 
     def _train(self, coordinator: Coordinator) -> None:
         """The background thread."""
-        outcome: State = "stopped"
         try:
             with contextlib.closing(coordinator):
-                coordinator.settle()
-                while self._hold_while_paused():
-                    coordinator.recorder.resume_clock()
-                    while self._wish == "run" and coordinator.has_batches:
-                        coordinator.advance(self.workers, self.lr)
-                    coordinator.settle()
-                    if not coordinator.has_batches:
-                        outcome = "done"
-                        break
+                outcome = self._train_to_the_end(coordinator)
         except BaseException as error:
-            if not (self._wish == "stop" and isinstance(error, CancelledError)):
-                outcome, self.error = "failed", error
+            outcome = self._fail(error, coordinator)
         self._enter(outcome)
 
-    def _hold_while_paused(self) -> bool:
+    def _train_to_the_end(self, coordinator: Coordinator) -> State:
+        try:
+            coordinator.settle()
+            while coordinator.has_batches and self._hold_while_paused(coordinator):
+                coordinator.recorder.resume_clock()
+                while self._wish == "run" and coordinator.has_batches:
+                    coordinator.advance(self.workers, self.lr)
+                coordinator.settle()
+        except (CancelledError, ValueError):  # How a pool says that it has been terminated.
+            if coordinator.pool.is_running():
+                raise
+            self._ending = TERMINATED * (self._wish != "stop")
+            return "stopped"
+        assert coordinator.guard
+        coordinator.guard.raise_if_diverged()
+        return "stopped" if coordinator.has_batches else "done"
+
+    def _fail(self, error: BaseException, coordinator: Coordinator) -> State:
+        """The workers are gone, so nothing else writes to the weights."""
+        self._ending = "The model has the weights that it began with."
+        if coordinator.guard:
+            good = coordinator.guard.good
+            self.model.load_state_dict(good.weights)
+            if good.updates:
+                self._ending = f"The model has its last good weights, from update {good.updates:,}."
+        error.add_note(f"{self._ending} The run is this error's `.run`.")
+        error.run = self  # type: ignore[attr-defined]
+        self.error = error
+        return "failed"
+
+    def _hold_while_paused(self, coordinator: Coordinator) -> bool:
         """Whether to go on training."""
         with self._changed:
             while self._wish == "pause":
-                self._enter("paused")
-                self._changed.wait_for(lambda: self.state != "paused" or self._wish == "stop")
+                if self.state != "paused":
+                    self._enter("paused")
+                self._changed.wait(WATCH_INTERVAL)
+                if not coordinator.pool.is_running():
+                    raise CancelledError
             return self._wish == "run"
 
     def _ask(self, wish: Wish) -> None:
@@ -228,5 +253,7 @@ class Run:
             raise self.error
 
     def _redraw(self) -> None:
-        if panel := self._panel:
-            panel.wake()
+        """Something other than progress has changed."""
+
+    def _ended(self) -> None:
+        """The user has waited for the end."""

@@ -1,17 +1,44 @@
-"""`hogwild`: checking its arguments, and starting the run."""
+"""`hogwild`, which checks its arguments and starts a run, and the `Run` that it returns."""
 
-import sys
 import typing
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 import mpnb
 from mpnb import _checks
+from mpnb._compat import kernel
 from mpnb.training.batches import Batches
-from mpnb.training.run import Run
+from mpnb.training.run import HeadlessRun
 from mpnb.training.trainer import Mode, Recipe
+
+if TYPE_CHECKING:
+    from mpnb.training.panel import Panel
+
+
+class Run(HeadlessRun):
+    """What `hogwild` returns. `workers` and `lr` may be assigned while it trains."""
+
+    _panel: "Panel | None" = None
+
+    def show(self) -> None:
+        """Display the live panel under the current cell."""
+        self._show(stop_with_cell=False)
+
+    def _show(self, stop_with_cell: bool) -> None:
+        from mpnb.training.panel import Panel
+
+        self._ended()
+        self._panel = Panel(self, stop_with_cell)
+
+    def _redraw(self) -> None:
+        if self._panel:
+            self._panel.wake()
+
+    def _ended(self) -> None:
+        if self._panel:
+            self._panel.freeze()
 
 
 def hogwild(
@@ -69,8 +96,8 @@ def hogwild(
     run = Run(recipe, epochs, workers, lr, threads, label)
     if start:
         run.start()
-    if show and _in_notebook():
-        run.show()
+    if show and kernel.in_kernel():
+        run._show(stop_with_cell=True)
     return run
 
 
@@ -100,8 +127,3 @@ def _learning_rate(factory: Any, model: torch.nn.Module) -> float:
     if not lr:
         raise ValueError(f"the optimizer needs a learning rate above 0, not {lr!r}")
     return float(lr)
-
-
-def _in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")

@@ -17,6 +17,7 @@ from mpnb.training.batches import Batches
 
 Mode = Literal["lock-free", "locked", "averaging"]
 Weights = dict[str, Any]
+CHECKED_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,19 @@ class Score(NamedTuple):
     cost: float
 
 
+class Check(NamedTuple):
+    """A copy of the shared weights, and its loss on the first few batches."""
+
+    updates: int
+    loss: float
+    weights: Weights
+    cost: float  # Seconds.
+
+
+Request = Task | Literal["measure", "check"]
+Answer = Report | Score | Check
+
+
 class Trainer:
     def __init__(self, recipe: Recipe, counts: NDArray[np.int64], lock: Any) -> None:
         self.recipe = recipe
@@ -68,7 +82,9 @@ class Trainer:
         self.lock = lock or contextlib.nullcontext()
         self.private = recipe.mode == "averaging"
         self.model = copy.deepcopy(recipe.model) if self.private else recipe.model
-        self.frozen = copy.deepcopy(recipe.model).eval() if recipe.metric else None
+        # On the shared weights too, but never run: some models can't be copied once they have run.
+        tensors = [*recipe.model.parameters(), *recipe.model.buffers()]
+        self.template = copy.deepcopy(recipe.model, {id(each): each for each in tensors})
         # The gradients and the optimizer's state are this worker's own.
         self.optimizer = recipe.optimizer(self.model.parameters())
         self.first_lrs = [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -101,19 +117,32 @@ class Trainer:
 
     def measure(self) -> Score:
         now, updates, value = time.monotonic(), int(self.counts.sum()), None
-        if self.recipe.metric and self.frozen is not None:
+        if self.recipe.metric:
             # On a copy, so that the weights hold still and the metric can't disturb training.
-            self.frozen.load_state_dict(self.recipe.model.state_dict())
             with torch.no_grad():
-                value = _one_number(self.recipe.metric(self.frozen))
+                value = _one_number(self.recipe.metric(copy.deepcopy(self.template).eval()))
         return Score(now, updates, value, time.monotonic() - now)
+
+    def check(self) -> Check:
+        began, updates = time.monotonic(), int(self.counts.sum())
+        model = copy.deepcopy(self.template)
+        weights = copy.deepcopy(model.state_dict())  # Running the model may change its buffers.
+        numbers = range(min(CHECKED_BATCHES, self.recipe.batches.per_epoch))
+        # These batches may not reach every weight.
+        total = math.nan if any(each.isnan().any() for each in model.parameters()) else 0.0
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)  # The same dropout in every check.
+            for number in numbers:
+                *inputs, target = self.recipe.batches[number]
+                total += self.recipe.loss(model(*inputs), target).item()
+        return Check(updates, total / len(numbers), weights, time.monotonic() - began)
 
 
 def _finite(loss: float, number: int, lr: float) -> float:
     if not math.isfinite(loss):
         raise FloatingPointError(
-            f"the loss is {loss} at batch {number:,}. Check the data, or try a learning rate "
-            f"below {lr:.3g}"
+            f"the run has diverged: the loss is {loss} at batch {number:,}. Try a learning rate "
+            f"below {lr:.3g}, or check the data"
         )
     return loss
 
@@ -135,6 +164,7 @@ def set_up(recipe: Recipe, counts: NDArray[np.int64], lock: Any) -> None:
     _trainer = Trainer(recipe, counts, lock)
 
 
-def perform(task: Task | None) -> Report | Score:
-    """Train, or with no task, measure."""
-    return _trainer.measure() if task is None else _trainer.train(*task)
+def perform(request: Request) -> Answer:
+    if isinstance(request, Task):
+        return _trainer.train(*request)
+    return _trainer.measure() if request == "measure" else _trainer.check()

@@ -42,18 +42,41 @@ def test_the_controls_act_on_a_running_run(lab):
         expect(panel.get_by_role("img", name=title)).to_be_visible()
 
     panel.get_by_role("slider").first.press("ArrowRight")
-    expect(panel.get_by_role("img", name="Loss by worker").locator("path")).to_have_count(2)
+    expect(panel.get_by_role("img", name="Loss by worker").locator(".mp-line")).to_have_count(2)
     rate = panel.locator(".widget-readout").last
     rate.fill("0.05")
     rate.press("Enter")
+    expect(panel).to_contain_text("lr → 0.05")
     expect(panel.locator(".mp-facts")).to_contain_text("2 workers · lr 0.05")
+    expect(panel.locator(".mp-mark")).to_have_count(4)
 
     press(panel, "Pause", "paused")
     expect(lab.run(1)).to_contain_text("2 workers have stepped, at up to 0.05")
-    press(panel, "Start", "running")
+    expect(panel.get_by_role("button", name="Start")).to_have_count(0)
+    press(panel, "Resume", "running")
     press(panel, "Stop", "stopped")
     press(panel, "Reset", "ready")
     expect(lab.run(2)).to_contain_text("0 True")
+
+
+def test_too_high_a_rate_says_so_and_a_second_run_of_the_cell_stops_the_first(lab):
+    lab.open(START)
+    panel = lab.run(0)
+    press(panel, "Start", "running")
+    rate = panel.locator(".widget-readout").last
+    rate.fill("10")
+    rate.press("Enter")
+    expect(panel.locator(".mp-error")).to_contain_text("diverged")
+    rate.fill("0.01")
+    rate.press("Enter")
+    press(panel, "Reset", "ready")
+    press(panel, "Start", "running")
+
+    lab.page.evaluate(  # An edited cell is still the same cell.
+        "() => jupyterapp.shell.currentWidget.content.widgets[0].model.sharedModel"
+        ".setSource('run.state')"
+    )
+    expect(lab.run(0)).to_contain_text("'stopped'")
 
 
 def test_controls_are_off_in_a_blocking_cell_and_a_summary_is_saved(lab):

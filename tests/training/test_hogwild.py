@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import re
 import signal
 import threading
 import time
@@ -11,13 +12,14 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Subset, TensorDataset
 
 import mpnb
 from mpnb.training import compare, drawing
 from mpnb.training.batches import Batches
 from mpnb.training.coordinator import average
-from mpnb.training.trainer import Recipe, Trainer
+from mpnb.training.guard import Guard
+from mpnb.training.trainer import Check, Recipe, Trainer
 from tests.support import is_gone, run_script, wait_until
 
 MODES = ["lock-free", "locked", "averaging"]
@@ -119,31 +121,35 @@ def test_averaging_leaves_counters_and_frozen_weights_alone():
     assert mean["count"].item() == 7
 
 
-class Counting(Dataset):
-    """Counts how often each worker has read each example."""
+def on_backward(output, action):
+    """Checks of the loss make no backward pass, so this happens only in training."""
 
-    def __init__(self):
-        self.reads = mpnb.share(torch.zeros(3, 101, dtype=torch.int64))
+    def hook(_gradient):
+        action()
 
-    def __len__(self):
-        return 101
-
-    def __getitem__(self, index):
-        self.reads[mpnb.worker().index, index] += 1
-        return torch.zeros(64), 0
+    output.register_hook(hook)
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_each_example_is_used_once_an_epoch_whatever_the_controls_do(train, mode):
-    data = Counting()
-    run = train(data=data, mode=mode, epochs=60, batch_size=10, workers=2)
+    uses = mpnb.share(torch.zeros(3, 101, dtype=torch.int64))
+
+    def loss(output, rows):
+        def count():
+            uses[mpnb.worker().index, rows] += 1
+
+        on_backward(output, count)
+        return output.square().mean()
+
+    data = torch.zeros(101, 64), torch.arange(101)
+    run = train(data=data, loss=loss, mode=mode, epochs=60, batch_size=10, workers=2)
     for workers in (3, 1, 2):
         run.workers, before = workers, run.updates
         wait_until(lambda before=before: run.updates > before + 50 or run.state == "done")
         run.pause()
         run.resume()
     assert run.wait().updates == 60 * 11
-    assert data.reads.sum(0).tolist() == [60] * 101
+    assert uses.sum(0).tolist() == [60] * 101
 
 
 def test_epochs_are_shuffled_differently_and_any_dataset_gives_the_same_batches():
@@ -175,7 +181,7 @@ def test_staleness_counts_the_updates_that_a_gradient_missed(train, digits):
     both_have_read = mpnb.Barrier(2)
 
     def loss(output, target):
-        both_have_read.wait()
+        on_backward(output, both_have_read.wait)
         return CROSS_ENTROPY(output, target)
 
     # Two updates from the same weights: the first misses nothing, and the second misses one.
@@ -328,6 +334,122 @@ def test_wait_raises_what_went_wrong_in_a_worker(train, options, error, message)
         run.wait()
 
 
+def regression():
+    torch.manual_seed(0)
+    x = 3 * torch.randn(256, 4)
+    return {"model": nn.Linear(4, 1), "loss": nn.MSELoss(), "data": (x, x.sum(1, keepdim=True))}
+
+
+def sgd_at(lr):
+    return lambda parameters: torch.optim.SGD(parameters, lr=lr)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_after_an_overflow_the_same_model_trains_at_a_lower_rate(train, mode):
+    problem = regression()
+    first = weights(problem["model"])
+    with pytest.raises(FloatingPointError, match="diverged") as caught:
+        train(**problem, optimizer=sgd_at(1), mode=mode, epochs=50).wait()
+    assert torch.equal(weights(problem["model"]), first)
+    assert "weights that it began with" in caught.value.__notes__[-1]
+    assert (caught.value.run.state, caught.value.run.model) == ("failed", problem["model"])
+    train(**problem, optimizer=sgd_at(0.01), mode=mode, epochs=50).wait()
+    assert problem["model"].weight.tolist() == [pytest.approx([1] * 4, abs=0.01)]
+
+
+def test_a_huge_loss_that_never_overflows_is_not_done(train):
+    run = train(**regression(), optimizer=sgd_at(0.5), workers=1)
+    with pytest.raises(FloatingPointError, match=r"is now \S+e\+1\d"):
+        run.wait()
+    assert torch.equal(weights(run.model), weights(regression()["model"]))
+
+
+def test_a_network_that_collapses_goes_back_to_its_last_good_weights(train, digits):
+    run = train(epochs=None)
+    wait_until(lambda: run.updates > 500)
+    run.pause()
+    run.lr = 10
+    run.resume()
+    with pytest.raises(FloatingPointError, match="diverged"):
+        run.wait(60)
+    assert (run.model(digits[0]).argmax(1) == digits[1]).float().mean() > 0.85
+    assert "last good weights, from update" in drawing.overview(run)
+    run.reset()
+    assert (run.note, weights(run.model).tolist()) == ("", weights(network()).tolist())
+
+
+def test_a_network_that_collapses_before_it_has_learned_says_so(train):
+    run = train(epochs=None, optimizer=sgd_at(10), workers=1)
+    wait_until(lambda: "diverged" in drawing.overview(run))
+
+
+def test_a_last_step_that_spoils_unused_weights_is_undone(train):
+    class Spoiling(torch.optim.SGD):
+        def step(self):
+            self.param_groups[0]["params"][0].data[1] = math.nan
+
+    model, data = nn.Embedding(2, 2), [torch.zeros(4, dtype=torch.int64)] * 2
+    with pytest.raises(FloatingPointError):
+        train(model=model, data=data, optimizer=lambda p: Spoiling(p, lr=0.1)).wait()
+    assert model.weight.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        [2.3, 1.0, 500, 0.9, 0.5],  # A spike.
+        [1e-9, 1e-4, 1e-3, 1e-4, 1e-3],  # A model that was trained before.
+        [100, 95, 104, 101, 103],  # Noise.
+        [-5, -50, -49, -500, -450],
+        [2.3, 0.01, 0.5, 0.6, 0.7],  # A higher rate.
+    ],
+)
+def test_a_loss_that_only_wanders_has_not_diverged(losses):
+    guard = Guard(Check(0, losses[0], {}, 0))
+    for number, loss in enumerate(losses):
+        guard.add(Check(1000 * number, loss, {}, 0))
+    guard.raise_if_diverged()
+    assert guard.good.loss <= min(losses) + abs(min(losses))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+def test_checks_disturb_no_buffer_and_copy_an_awkward_model(train, digits):
+    def awkward():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.BatchNorm1d(64), nn.utils.weight_norm(nn.Linear(64, 10)))
+
+    run = train(model=awkward(), workers=1, seed=5).wait()
+    expected = plain_loop(awkward(), Batches(digits, 32, seed=5), range(run.total_updates))
+    torch.testing.assert_close(run.model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_run_whose_pool_is_terminated_stops_and_says_so(train, paused):
+    run = train(epochs=None)
+    wait_until(lambda: run.updates)
+    if paused:
+        run.pause()
+    run._coordinator.pool.terminate()
+    wait_until(lambda: run.state == "stopped")
+    assert "stopped from outside" in drawing.overview(run.wait())
+    assert not torch.equal(weights(run.model), weights(network()))
+
+
+def test_the_overview_marks_changes_and_its_bar_rests_with_the_run(train):
+    run = train(epochs=None, workers=1)
+    wait_until(lambda: run.updates)
+    running = drawing.overview(run)
+    assert "mp-part-running" in running and "mp-mark" not in running
+    run.workers, run.lr = 2, 0.05
+    wait_until(lambda: (run.history[-1].workers, run.history[-1].lr) == (2, 0.05))
+    run.pause()
+    run.workers = 3
+    paused = drawing.overview(run)
+    assert "mp-part-running" not in paused and paused.count("mp-mark") == 3
+    assert "workers → 2" in paused and "lr → 0.05" in paused
+    assert re.findall(r"\d+ workers?", paused) == ["3 workers"]
+
+
 OTHER = nn.Linear(1, 1)
 
 
@@ -419,4 +541,15 @@ def test_later_cells_and_an_interrupt_leave_a_run_alone(kernel):
         run.wait().state
     """)
     assert ending.result == "'stopped'"
-    assert "Loss by worker" in ending.displays[-1]["text/html"]
+    assert "Loss by worker" in shown.displays[-1]["text/html"]
+
+
+def test_running_a_cell_again_stops_the_run_whose_panel_it_wipes(kernel):
+    kernel.run(ENDLESS_RUN)
+    assert kernel.run("old = run; old.state").result == "'running'"
+    assert "Stopped this cell's earlier run" in kernel.run(ENDLESS_RUN).stdout
+    assert kernel.run("old.state, run.state").result == "('stopped', 'running')"
+    kernel.run("old = run; old.show()")
+    kernel.run(ENDLESS_RUN)
+    assert kernel.run("old.state").result == "'running'"  # Its panel is under another cell now.
+    kernel.run("old.stop(); run.stop()")

@@ -1,5 +1,6 @@
 """Dealing out the batches. Each goes to exactly one worker, however many there are."""
 
+import contextlib
 import math
 import queue
 from collections.abc import Sequence
@@ -50,7 +51,8 @@ class Coordinator:
         self._lr = lr
         if workers != self._workers:
             self._collect_all()
-            self.pool.resize(workers)
+            with contextlib.suppress(ValueError):  # Terminated: the next result will say so.
+                self.pool.resize(workers)
             self._workers = workers
         if self.recorder.is_due:
             self._ask("measure")

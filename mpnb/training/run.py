@@ -186,7 +186,7 @@ class HeadlessRun:
                 while self._wish == "run" and coordinator.has_batches:
                     coordinator.advance(self.workers, self.lr)
                 coordinator.settle()
-        except (CancelledError, ValueError):  # How a pool says that it has been terminated.
+        except CancelledError:
             if coordinator.pool.is_running():
                 raise
             self._ending = TERMINATED * (self._wish != "stop")

@@ -48,6 +48,10 @@ CLAIMS = {
         "'got it' in run(mended)",
     ],
     "04_tensors_and_queues": [
+        "lengths == [1, 1, 2] and visits == ['the notebook']",
+        # Whether the write arrived, and whether the tensor is now shared.
+        "outcomes == [(True, True), (True, True), (False, False), (True, False), (True, True)]",
+        "table.tolist() == [[1] * 3, [2] * 3] and isinstance(conflict, mp.WriteConflict)",
         "tensor.is_shared() and tensor[0] == 99 and numbers[0] == 0",
         "locked == [2 * STEPS] * 4 and min(unlocked) < 2 * STEPS",
         "grads == {'stock': None, 'mpnb': None}",
@@ -96,7 +100,10 @@ def test_a_notebook_runs_and_its_claims_hold(path, fresh_kernel):
     assert any("image/png" in data for cell in ran for data in cell.displays + _results(cell))
     # Nothing in red, apart from the note that matplotlib prints at its first ever start.
     noise = "".join(cell.stderr for cell in ran).splitlines()
-    assert [line for line in noise if "font cache" not in line] == []
+    noise = [line for line in noise if "font cache" not in line]
+    if path.stem == "04_tensors_and_queues":  # It loses a write on purpose.
+        assert "visits" in noise.pop(0)
+    assert noise == []
     untrue = [
         claim for claim in CLAIMS[path.stem] if fresh_kernel.run(f"bool({claim})").result != "True"
     ]

@@ -29,6 +29,13 @@ STOP_PATIENCE = 3.0  # Seconds for workers to finish their updates before they a
 _started: "weakref.WeakSet[HeadlessRun]" = weakref.WeakSet()
 
 
+class _AttributesWithRun(dict[str, object]):
+    """Of an error, which must still pickle when a pool's task raises it. The run stays behind."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({name: value for name, value in self.items() if name != "run"},)
+
+
 class HeadlessRun:
     """A run without its panel. `workers` and `lr` may be assigned while it trains."""
 
@@ -198,13 +205,15 @@ class HeadlessRun:
     def _fail(self, error: BaseException, coordinator: Coordinator) -> State:
         """The workers are gone, so nothing else writes to the weights."""
         self._ending = "The model has the weights that it began with."
-        if coordinator.guard:
-            good = coordinator.guard.good
-            self.model.load_state_dict(good.weights)
+        if good := coordinator.guard and coordinator.guard.good:
             if good.updates:
                 self._ending = f"The model has its last good weights, from update {good.updates:,}."
+            try:
+                self.model.load_state_dict(good.weights)
+            except Exception as problem:  # The user has rebuilt the model meanwhile.
+                self._ending = f"The last good weights could not all be put back: {problem}"
         error.add_note(f"{self._ending} The run is this error's `.run`.")
-        error.run = self  # type: ignore[attr-defined]
+        error.__dict__ = _AttributesWithRun(vars(error), run=self)
         self.error = error
         return "failed"
 

@@ -357,6 +357,25 @@ def test_after_an_overflow_the_same_model_trains_at_a_lower_rate(train, mode):
     assert problem["model"].weight.tolist() == [pytest.approx([1] * 4, abs=0.01)]
 
 
+def test_a_run_fails_even_if_its_weights_no_longer_fit_the_model(train):
+    run = train(**regression(), optimizer=sgd_at(0.01), epochs=None)
+    run.pause()
+    bias, run.model.bias, run.lr = run.model.bias, None, 1
+    run.resume()
+    with pytest.raises(FloatingPointError):
+        run.wait(20)
+    assert "could not all be put back" in run.note
+    run.model.bias = bias
+
+
+def test_the_error_of_a_run_inside_a_task_arrives_as_itself(pool):
+    def diverge():
+        mpnb.hogwild(**regression(), optimizer=sgd_at(1), workers=1).wait()
+
+    with pytest.raises(FloatingPointError, match="diverged"):
+        pool.apply(diverge)
+
+
 def test_a_huge_loss_that_never_overflows_is_not_done(train):
     run = train(**regression(), optimizer=sgd_at(0.5), workers=1)
     with pytest.raises(FloatingPointError, match=r"is now \S+e\+1\d"):

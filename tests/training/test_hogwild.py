@@ -59,8 +59,8 @@ def train(digits):
         return runs[-1]
 
     yield start
-    for run in runs:
-        run.reset()
+    while runs:
+        runs.pop().reset()
 
 
 def plain_loop(model, batches, numbers):

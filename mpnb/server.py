@@ -14,12 +14,12 @@ def warm_up() -> None:
 def preload(*modules: str) -> None:
     """Have the fork server import these modules once, so that no new worker has to.
 
-    A module must not start threads, compute with torch or use CUDA as it is imported.
+    It already follows the notebook's imports, so this is for those that only tasks make. A module
+    whose import starts a thread, uses CUDA or fails is left to each worker.
     """
     for module in modules:
         if not isinstance(module, str):
             raise TypeError(f"preload takes the names of modules, not {module!r}")
         if module not in sys.modules and importlib.util.find_spec(module) is None:
             raise ModuleNotFoundError(f"No module named {module!r}", name=module)
-    for module in modules:
-        forkserver.add_preload(module)
+    forkserver.preload(modules)

@@ -1,19 +1,24 @@
 """The fork server's own process: it imports modules once, and forks on request.
 
-It never computes and never touches CUDA, since either would break its children.
+A thread, an open file or a CUDA context here would break its children. So it forks a standby
+before each import that might leave one, and if that happens the standby serves in its place.
 """
 
 import contextlib
 import gc
 import importlib
 import os
+import pathlib
 import pkgutil
-import selectors
+import select
 import signal
 import socket
 import struct
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 from mpnb._os import system
 from mpnb._os.channel import Channel
@@ -23,60 +28,122 @@ from mpnb._os.handles import Handle
 NUMBER = struct.Struct("q")
 
 
+class Fork(NamedTuple):
+    """Its handles are a status pipe, a lifeline, and those that `entry` is called with."""
+
+    entry: str
+
+
+class Import(NamedTuple):
+    module: str
+    needed: bool  # Whether later forks wait for it. Otherwise it is done when nothing is asked.
+    trusted: bool = False
+
+
+class Surroundings(NamedTuple):
+    """What the imports that follow are to see."""
+
+    path: list[str]
+    variables: dict[str, str]
+
+
+Request = Fork | Import | Surroundings
+
+
+def command(path: list[str], function: str, *arguments: object) -> list[str]:
+    """The command line of an interpreter that calls a function of this module."""
+    program = (
+        f"import sys; sys.path[:] = {path!r}; "
+        f"from mpnb._os.server import {function}; {function}(*{arguments!r})"
+    )
+    return [sys.executable, *["-O"] * sys.flags.optimize, "-c", program]
+
+
 def main(socket_fd: int, lifeline: int) -> None:
     if system.LINUX:  # Elsewhere it would take a thread, and the end of the channel must do.
         system.die_with(lifeline)
     gc.disable()
     child = _Server(Channel(socket.socket(fileno=socket_fd))).serve()
     os.close(lifeline)
-    if child:
-        gc.enable()
-        child()
+    gc.enable()
+    child()
+
+
+def report_last_exits(status_pipes: dict[int, int]) -> None:
+    """All that is left for a server to do once its standby has taken over."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            pid, status = os.wait()
+            if pid in status_pipes:
+                _tell(Handle(status_pipes.pop(pid)), os.waitstatus_to_exitcode(status))
 
 
 class _Server:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
+        self.requests: deque[tuple[Request, Sequence[Handle]]] = deque()
+        self.idle_imports: deque[str] = deque()
+        self.refused: set[str] = set()
         self.status_pipes: dict[int, Handle] = {}
-        self.exits, self.exit_alarm = socket.socketpair()
-        self.exit_alarm.setblocking(False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self.exit_alarm.fileno(), warn_on_full_buffer=False)
+        self.signals, self.signal_alarm = socket.socketpair()
+        self.signal_alarm.setblocking(False)
 
-    def serve(self) -> Callable[[], None] | None:
-        """Return in each child, with what it is to run; and in the server, at its end."""
-        selector = selectors.PollSelector()
-        selector.register(self.exits, selectors.EVENT_READ)
-        selector.register(self.channel.socket, selectors.EVENT_READ)
+    def serve(self) -> Callable[[], None]:
+        """Return only in a child, with what it is to run."""
         while True:
-            for ready, _ in selector.select():
-                if ready.fileobj is self.exits:
-                    self._report_exits()
-                    continue
-                try:
-                    requests = self.channel.receive()
-                except EOFError:
-                    for pid in self.status_pipes:
-                        with contextlib.suppress(OSError):
-                            os.killpg(pid, signal.SIGKILL)
-                    os._exit(0)
-                while requests:
-                    child = self._handle(*requests.pop(0))
-                    if child:
-                        return child
+            # A handler, so that exits are reported during an import too, which may replace it.
+            signal.signal(signal.SIGCHLD, self._report_exits)
+            signal.set_wakeup_fd(self.signal_alarm.fileno(), warn_on_full_buffer=False)
+            self._report_exits()
+            self._receive(wait=not (self.requests or self.idle_imports))
+            if self.requests:
+                if child := self._handle(*self.requests.popleft()):
+                    return child
+            elif self.idle_imports:
+                self._try_import(self.idle_imports.popleft())
 
-    def _handle(
-        self, request: tuple[str, str], handles: Sequence[Handle]
+    def _receive(self, wait: bool) -> None:
+        ready = select.poll()
+        ready.register(self.signals, select.POLLIN)
+        ready.register(self.channel.socket, select.POLLIN)
+        for fd, _ in ready.poll(None if wait else 0):
+            if fd == self.signals.fileno():
+                self.signals.recv(4096)
+                continue
+            try:
+                self.requests += self.channel.receive()
+            except EOFError:
+                for pid in list(self.status_pipes):
+                    with contextlib.suppress(OSError):
+                        os.killpg(pid, signal.SIGKILL)
+                os._exit(0)
+
+    def _handle(self, request: Request, handles: Sequence[Handle]) -> Callable[[], None] | None:
+        match request:
+            case Fork(entry):
+                return self._fork(pkgutil.resolve_name(entry), *handles)
+            case Surroundings(path, variables):
+                sys.path[:] = path
+                os.environ.clear()
+                os.environ.update(variables)
+                importlib.invalidate_caches()
+            case Import(module, trusted=True):
+                _imports(module)
+            case Import(module, needed=True):
+                self._try_import(module)
+            case Import(module):
+                self.idle_imports.append(module)
+        return None
+
+    def _fork(
+        self,
+        entry: Callable[[list[Handle]], None],
+        status: Handle,
+        lifeline: Handle,
+        *handles: Handle,
     ) -> Callable[[], None] | None:
-        kind, name = request
-        if kind == "preload":
-            # A child that needs the module will meet the error, where it can be shown.
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
-            return None
-        entry = pkgutil.resolve_name(name)
-        status, lifeline, *rest = handles
         sys.stdout.flush()
+        sys.stderr.flush()
         gc.freeze()  # A collection in the child would copy every page that holds an object.
         try:
             pid = os.fork()
@@ -86,28 +153,89 @@ class _Server:
         if pid:
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)  # Here as well, so that the group exists once it is named.
-            self.status_pipes[pid] = status
             _tell(status, pid)
+            self.status_pipes[pid] = status
             return None
         os.setpgid(0, 0)
         system.die_with(os.dup(lifeline.fd))
         self._leave()
-        return lambda: entry(rest)
+        arguments = list(handles)
+        return lambda: entry(arguments)
 
-    def _report_exits(self) -> None:
-        self.exits.recv(4096)
+    def _try_import(self, module: str) -> None:
+        """A module that is refused is left to each child, which can also show its error."""
+        if module in sys.modules or module in self.refused:
+            return
+        try:
+            far, near = map(Handle, os.pipe())
+            standby = os.fork()
+        except OSError:
+            return
+        if not standby:
+            self.status_pipes.clear()
+            del near
+            os.read(far.fd, 1)  # It ends if the import crashes, too.
+            self.refused.add(module)
+            return
+        hazards, count = _fork_hazards(), len(sys.modules)
+        is_whole = _imports(module) or len(sys.modules) == count
+        if not (is_whole and _fork_hazards() <= hazards):
+            os.write(near.fd, b"!")
+            self._retire()
+        os.kill(standby, signal.SIGKILL)
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                status = self.status_pipes.pop(ended[0], None)
-                if status:
-                    _tell(status, os.waitstatus_to_exitcode(ended[1]))
+            os.waitpid(standby, 0)
+
+    def _retire(self) -> NoReturn:
+        """Stay the parent of the children so far, but shed all that was imported."""
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.set_inheritable(self.channel.socket.fileno(), False)
+        pipes = {pid: status.fd for pid, status in self.status_pipes.items()}
+        for fd in pipes.values():
+            os.set_inheritable(fd, True)
+        os.execv(sys.executable, command(sys.path, "report_last_exits", pipes))
+
+    def _report_exits(self, *_: object) -> None:
+        for pid in list(self.status_pipes):  # By name, since an import may have children too.
+            with contextlib.suppress(ChildProcessError):
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    _tell(self.status_pipes.pop(pid), os.waitstatus_to_exitcode(status))
 
     def _leave(self) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self.status_pipes.clear()
-        for each in (self.channel, self.exits, self.exit_alarm):
+        self.requests.clear()
+        for each in (self.channel, self.signals, self.signal_alarm):
             each.close()
+
+
+def _imports(module: str) -> bool:
+    try:
+        importlib.import_module(module)
+    except BaseException:
+        return False
+    return True
+
+
+def _fork_hazards() -> set[object]:
+    """What this process has that a fork would lose, or would share among the children."""
+    found: set[object] = set(threading.enumerate())
+    if torch := sys.modules.get("torch"):
+        found.add((torch.cuda.is_initialized(), torch.get_num_threads()))
+    if system.LINUX:
+        for task in pathlib.Path("/proc/self/task").iterdir():
+            with contextlib.suppress(OSError):
+                # PyArrow, and so pandas, starts this one. jemalloc has fork handlers for it.
+                if (task / "comm").read_text() != "jemalloc_bg_thd\n":
+                    found.add(task)
+        for link in pathlib.Path("/proc/self/fd").iterdir():
+            with contextlib.suppress(OSError):
+                # Asking whether there is a GPU opens a device, and does no harm.
+                if not (target := os.readlink(link)).startswith("/dev/"):
+                    found.add(target)
+    return found
 
 
 def _tell(status: Handle, number: int) -> None:

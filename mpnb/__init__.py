@@ -75,6 +75,7 @@ if TYPE_CHECKING:
     from mpnb.processes.queues import JoinableQueue as JoinableQueue
     from mpnb.processes.queues import Queue as Queue
     from mpnb.processes.queues import SimpleQueue as SimpleQueue
+    from mpnb.server import everywhere as everywhere
     from mpnb.server import preload as preload
     from mpnb.server import warm_up as warm_up
     from mpnb.sharing import share as share
@@ -97,7 +98,7 @@ _EXPORTS = {
     ],
     "mpnb.memory": ["shared_memory"],
     "mpnb.pool": ["Pool"],
-    "mpnb.server": ["preload", "warm_up"],
+    "mpnb.server": ["everywhere", "preload", "warm_up"],
     "mpnb.sharing": ["share"],
     "mpnb.training": ["hogwild"],
     "mpnb.launch": ["ProcessContext", "spawn", "start_processes"],

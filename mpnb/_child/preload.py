@@ -3,7 +3,6 @@
 import importlib
 
 from mpnb._child import groups
-from mpnb._notebook import settings
 
 for module in (
     "numpy.random",
@@ -20,4 +19,3 @@ for module in (
     importlib.import_module(module)
 
 groups.protect()
-settings.torch_settings()

@@ -63,6 +63,12 @@ def cell_id() -> str | None:
     return header.get("msg_id")
 
 
+def editor_cell_id() -> str | None:
+    """The same for each run of one cell, however it is edited. Not every front end sends it."""
+    metadata: dict[str, str] = _request().get("metadata") or {}
+    return metadata.get("cellId")
+
+
 class Cell:
     """The caller's cell, under which any thread can put output at any later time."""
 

@@ -6,7 +6,7 @@ import logging
 import multiprocessing.process
 import multiprocessing.util
 import os
-import warnings
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -34,10 +34,15 @@ def virtual_subclasses(cls: type) -> list[type]:
 
 
 environ_data: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-warning_filters_changed: Callable[[], None] = warnings._filters_mutated  # type: ignore[attr-defined]
 # Every `setLevel` and `logging.disable` empties this, so a mark left in it shows a change.
 logging_cache: dict[Any, Any] = logging.root._cache  # type: ignore[attr-defined]
 forget_exit_functions: Callable[[], None] = atexit._clear
+
+
+def is_imported(name: str) -> bool:
+    """False while its import is under way, in any thread."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    return sys.modules.get(name) is not None and not getattr(spec, "_initializing", False)
 
 
 def become_process(name: str, identity: tuple[int, ...], authkey: bytes) -> None:

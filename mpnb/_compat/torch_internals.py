@@ -193,32 +193,3 @@ def create_optimizer_state(optimizer: Any, group: dict[str, Any]) -> bool:
         return False
     initialize(group, *[[] for _ in range(len(inspect.signature(initialize).parameters) - 1)])
     return True
-
-
-def print_options() -> Any:
-    return vars(_torch()._tensor_str.PRINT_OPTS)
-
-
-def backend_flags() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
-    """Getters and setters behind `torch.backends`, ten times faster than its properties."""
-    core = _torch()._C
-    names = ["cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "mkldnn_enabled"]
-    pairs = {name: (f"_get_{name}", f"_set_{name}") for name in names}
-    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
-        pairs[f"{kernel}_attention"] = f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}"
-    return {name: (getattr(core, get), getattr(core, put)) for name, (get, put) in pairs.items()}
-
-
-def mode_probes() -> tuple[Callable[[], Any], ...]:
-    """Whether a function mode (`set_default_device` is one), autocast and determinism are on."""
-    core = _torch()._C
-    return (
-        core._len_torch_function_stack,
-        core._is_any_autocast_enabled,
-        core._get_deterministic_algorithms,
-    )
-
-
-def fp32_precision() -> tuple[Callable[[str, str], str], Callable[[str, str, str], Any]]:
-    core = _torch()._C
-    return core._get_fp32_precision_getter, core._set_fp32_precision_setter

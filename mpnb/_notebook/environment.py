@@ -1,99 +1,76 @@
-"""The notebook's surroundings: its settings and the state of the user's modules."""
+"""The notebook's surroundings: its imports, settings, modules and `everywhere` code.
+
+`current` packs them in the parent. `apply` makes a child's the same, at the start of each call.
+"""
 
 import contextlib
-import copy
-import importlib
-import operator
+import functools
 import os
 import pickle
 import sys
-import sysconfig
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from mpnb._notebook import capture, module_sync, modules, settings, units
-from mpnb._notebook.restore import Restored
+from mpnb._notebook import (
+    everywhere,
+    imports,
+    module_sync,
+    places,
+    preloading,
+    remembered,
+    setting_sync,
+    settings,
+    statements,
+    twins,
+    units,
+)
+from mpnb._notebook.preloading import imports_wanted as imports_wanted
+from mpnb._notebook.survey import Payload, Survey
+from mpnb._notebook.values import Author
 from mpnb._os.handles import Handle
-
-_MUTABLE = (list, dict)
-
-
-def _all_settings() -> dict[str, settings.Setting]:
-    # Checking an attribute too, since another thread may be halfway through the import.
-    has_torch = hasattr(sys.modules.get("torch"), "compile")
-    return settings.PYTHON | settings.torch_settings() if has_torch else settings.PYTHON
+from mpnb._pickling.definitions import EMPTY
 
 
 class Environment:
     """One state of the surroundings, ready to send."""
 
-    def __init__(self, earlier: "Environment | None") -> None:
-        table = _all_settings()
-        self._probes = [setting.probe for setting in table.values()]
-        self._module_count = len(sys.modules)
-        self._seen = [
-            copy.copy(value) if type(value) in _MUTABLE else value
-            for value in map(operator.call, self._probes)
+    def __init__(self, survey: Survey, contents: Payload) -> None:
+        self.contents = contents
+        self.payload = pickle.dumps(contents, 5)
+        self.units: dict[str, units.Unit] = {}  # By a name to show.
+        for name, watched in survey.modules.items():
+            by_serial = {value.serial: value.unit for value in watched.values}
+            for path, entry in watched.entries.items():
+                if isinstance(entry, int):
+                    self.units[places.title(name, path).strip("`")] = by_serial[entry]
+        self._groups = [
+            *survey.groups.values(),
+            *(g for each in survey.readings.values() for g in each.groups),
         ]
-        values = {
-            name: setting.read() if setting.read else seen
-            for (name, setting), seen in zip(table.items(), self._seen, strict=True)
-        }
-        self._modules = self._watch_modules(earlier)
-        self._checks = [check for each in self._modules.values() for check in each.checks]
-        self._checks += [
-            lambda name=name, each=each: sys.modules.get(name) is each.module  # type: ignore[misc]
-            for name, each in self._modules.items()
-        ]
-        self.units = {  # By a name to show.
-            ".".join((name, *path)): unit
-            for name, each in self._modules.items()
-            for path, unit in each.units.items()
-        }
-        values_held = list(self.units.values())
-        needed = {token: obj for unit in values_held for token, obj in unit.definitions.items()}
-        units.homes.clear()  # A child builds the patches before it lays the modules' values over.
-        self._patches = capture.capture_definitions(needed, optional=bool, remember=True)
-        self._checks += self._patches.checks
-        self.units |= {str(name): unit for (_, _, name), unit in self._patches.units.items()}
-        by_name = {name: each.overlay for name, each in self._modules.items()}
-        self.payload = pickle.dumps((values, by_name, needed and self._patches.payload), 5)
-        self.handles = [handle for unit in values_held for handle in unit.handles.values()]
-        self.handles += self._patches.handles
-        for each in self._modules.values():
-            units.homes.update(each.homes())
-
-    def _watch_modules(self, earlier: "Environment | None") -> dict[str, modules.Watched]:
-        self._libraries: set[str] = earlier._libraries if earlier else set()
-        watched = {}
-        loaded = sys.modules.copy()
-        for name in [name for name in loaded if name not in self._libraries]:
-            module = loaded[name]
-            if not modules.is_users(module) or module.__name__ != name:
-                self._libraries.add(name)
-                continue
-            known = earlier._modules.get(name) if earlier else None
-            fresh = known and known.module is module and known.is_current()
-            watched[name] = known if known and fresh else modules.Watched(module, known)
-        return watched
+        self._setups = list(everywhere.registered.values())
+        for code in (code for group in self._groups for code in group.code):
+            self.units |= {str(key.name): unit for key, unit in code.units.items()}
+        for each in self._setups:
+            self.units |= {
+                f"{each.setup.title.strip('`')} ({n})": unit for n, unit in enumerate(each.units)
+            }
+        handles = [handle for each in (*self._groups, *self._setups) for handle in each.handles]
+        self.handles: list[Handle] = list(dict.fromkeys(handles))
 
     def for_another_host(self) -> bytes:
         """The payload without the variables, which may hold secrets, and with the modules' text."""
-        values, overlays, patches = pickle.loads(self.payload)
-        del values["environ"]
-        values["path"] = [entry for entry in values["path"] if not _holds_libraries(entry)]
-        values["sources"] = sources = {}
-        for file, *_ in overlays.values():
-            with contextlib.suppress(OSError):
-                sources[file] = Path(file).read_bytes()
-        return pickle.dumps((values, overlays, patches), 5)
+        return self._exported
 
-    def is_current(self) -> bool:
-        return (
-            list(map(operator.call, self._probes)) == self._seen
-            and len(sys.modules) == self._module_count
-            and all(map(operator.call, self._checks))
+    @functools.cached_property
+    def _exported(self) -> bytes:
+        process = self.contents.settings["sys"].copy()
+        del process["os.environ"]
+        process["sources"] = sources = {}
+        for origin in filter(None, (each.origin for each in self.contents.modules.values())):
+            with contextlib.suppress(OSError):
+                sources[origin.file] = pickle.dumps(Path(origin.file).read_bytes())
+        return pickle.dumps(
+            self.contents._replace(settings=self.contents.settings | {"sys": process}), 5
         )
 
 
@@ -101,86 +78,111 @@ def current() -> Environment:
     """The surroundings of the calling thread. The same object, for as long as nothing changes."""
     global _latest
     latest = _latest
-    if latest is None or not latest.is_current():
-        with capture.lock:
-            latest = _latest = Environment(_latest)
-    return latest
+    if latest is None or not latest[0].is_current():
+        with remembered.lock:
+            survey = Survey(_latest and _latest[0])
+            contents = survey.payload()
+            is_same = _latest and _latest[1].contents == contents
+            latest = _latest = (
+                survey,
+                _latest[1] if _latest and is_same else Environment(survey, contents),
+            )
+        preloading.follow_imports()
+    return latest[1]
 
 
-def _holds_libraries(folder: str) -> bool:
-    return "-packages" in folder or folder.startswith(sysconfig.get_path("stdlib"))
+def run_everywhere(function: Callable[[], object], key: Hashable) -> None:
+    """Run set-up code now. What it assigns in modules is left for each child's own run of it."""
+    global _latest
+    __tracebackhide__ = True
+    current()
+    with remembered.lock:
+        assert _latest
+        before = _latest[0].modules
+    everywhere.register(function, key)
+    with remembered.lock:
+        after = Survey(_latest[0], quiet=True)
+        for name, watched in after.modules.items():
+            found = before[name].found if name in before else {}
+            for path, value in watched.found.items():
+                is_new = name in before and found.get(path, EMPTY) is not value
+                if is_new or (path in watched.assigned and path not in found):
+                    everywhere.made_in_modules[name, path] = value
+                    watched.is_outdated = True
+        after.is_outdated = True
+        _latest = after, _latest[1]
 
 
 def run_on_another_host() -> None:
     """This host may lack the notebook's folders, and has libraries of its own."""
-    table, own_directory, own_path = settings.PYTHON, os.getcwd(), sys.path[:]
-    write_path = table["path"].write
-
-    def enter(directory: str | None, _: object) -> None:
-        try:
-            os.chdir(directory or own_directory)
-        except OSError:
-            os.chdir(own_directory)
-
-    def extend(new: list[str], old: list[str] | None) -> None:
-        write_path([*dict.fromkeys(new + own_path)], old and old + own_path)
-
-    table["directory"] = table["directory"]._replace(write=enter)
-    table["path"] = table["path"]._replace(write=extend)
+    settings.own_directory, settings.own_path = os.getcwd(), sys.path[:]
 
 
 def pin(variables: dict[str, str]) -> None:
     """In a child: set these environment variables, whatever the notebook's are."""
-    _pinned.update(variables)
-    os.environ.update(variables)
-
-
-def imports_wanted() -> tuple[str, ...]:
-    """The modules that the notebook has imported so far. Any thread may ask."""
-    return ()
+    setting_sync.pin(variables)
 
 
 def import_quietly(names: Iterable[str]) -> None:
-    """In an idle child: import what later calls will need."""
-    for name in names:
-        with contextlib.suppress(Exception):
-            importlib.import_module(name)
+    """In an idle child: import the libraries that later calls will need."""
+    if missing := [name for name in names if name not in sys.modules]:
+        _review()
+        imports.import_quietly(missing)
 
 
 def apply(payload: bytes, handles: Sequence[Handle], *, setup: bool = False) -> None:
     """In a child, at the start of each call. What a `setup` call changes is the child's own."""
-    global _held, _applied
-    if payload == _applied:
-        return
-    values, by_name, patches = pickle.loads(payload)
-    table = settings.PYTHON
-    if "dtype" in values:
-        importlib.import_module("torch")
-        table = _all_settings()
-    for name, value in values.items():
-        setting = table[name]
-        if name in _written:
-            if value != _written[name]:
-                setting.write(value, _written[name])
-        elif name in settings.PYTHON or value != (setting.read or setting.probe)():
-            setting.write(value, None)
-        _written[name] = value
-    # The notebook may have written a module. `importlib.invalidate_caches` takes milliseconds.
-    folders = {os.path.dirname(overlay.file) for overlay in by_name.values()}
-    for folder in {os.getcwd(), *sys.path, *folders}:
-        if (finder := sys.path_importer_cache.get(folder)) is None:
-            sys.path_importer_cache.pop(folder, None)
+    global _applied, _author
+    __tracebackhide__ = True
+    twins.is_in_task = not setup
+    _review()
+    if _applied is None or payload != _applied[0]:
+        _applied = None
+        _follow(pickle.loads(payload), handles)
+        _review()
+        _applied = payload, handles  # A module may be imported later, and need them.
+    twins.seed_generators()
+    _author = Author.SETUP if setup else Author.TASK
+
+
+def _review() -> None:
+    """Undo or keep what has been changed here since the last time."""
+    global _author, _module_count
+    author, _author = _author, Author.START_UP
+    imported = list(sys.modules)[_module_count:] if len(sys.modules) > _module_count else []
+    setting_sync.review(author, bool(imported))
+    if module_sync.review(author, imported):
+        with module_sync.laying():
+            pass
+    setting_sync.note()
+    module_sync.note()
+    _module_count = len(sys.modules)
+
+
+def _follow(payload: Payload, handles: Sequence[Handle]) -> None:
+    __tracebackhide__ = True
+    statements.inherit(payload.imports, payload.targets)
+    setting_sync.follow({"sys": payload.settings["sys"]})
+    _find_new_files()
+    with module_sync.laying():
+        twins.expect(payload.groups)
+        module_sync.expect(payload.modules)
+        patched = [name for name, module in payload.modules.items() if not module.origin]
+        imports.import_quietly([*payload.imports, *patched])
+        setting_sync.follow(payload.settings)
+    everywhere.catch_up(payload.setups, handles)
+
+
+def _find_new_files() -> None:
+    """The notebook may have written a module. `importlib.invalidate_caches` takes milliseconds."""
+    for folder, finder in list(sys.path_importer_cache.items()):
+        if finder is None:
+            del sys.path_importer_cache[folder]
         elif hasattr(finder, "invalidate_caches"):
             finder.invalidate_caches()
-    module_sync.expect(by_name)
-    _held = handles, patches and Restored(patches)  # A module may be imported later.
-    module_sync.update_loaded()
-    os.environ.update(_pinned)
-    _applied = payload
 
 
-_latest: Environment | None = None
-_written: dict[str, Any] = {}
-_held: object = None
-_pinned: dict[str, str] = {}
-_applied = b""
+_latest: tuple[Survey, Environment] | None = None
+_applied: tuple[bytes, Sequence[Handle]] | None = None
+_author = Author.START_UP  # Of all that has run since the last review.
+_module_count = 0

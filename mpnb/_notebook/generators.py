@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+in_modules: dict[str, list[Any]] = {}  # In a child: those that the user's modules hold, by place.
+
 
 def kinds() -> tuple[type, ...]:
     """A NumPy `Generator` is found by its bit generator, which has all of its state."""

@@ -9,6 +9,7 @@ import re
 import types
 from typing import Any
 
+from mpnb._notebook import detached
 from mpnb._pickling import definitions
 from mpnb._pickling.encoder import ATOMS
 
@@ -54,4 +55,6 @@ def is_immutable(value: Any) -> bool:
         return ATOMS.issuperset(map(type, value)) or all(map(is_immutable, value))
     if kind is types.BuiltinFunctionType:
         return value.__self__ is None or isinstance(value.__self__, types.ModuleType | type)
+    if kind is types.ModuleType:
+        return not detached.is_detached(value)
     return is_immutable_kind(kind)

@@ -1,53 +1,248 @@
-"""A child imports one of the user's modules, and then lays the notebook's state over it."""
+"""A child imports a module itself, and then lays the notebook's values over it."""
 
 import contextlib
 import importlib
 import marshal
+import pickle
 import sys
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from mpnb._notebook import imports, modules, units
-from mpnb._notebook.modules import Overlay, Path
+from mpnb._notebook import imports, origins, places, twins, values
+from mpnb._notebook.missing import Missing
+from mpnb._notebook.modules import Overlay, PackedModule, Stranded
+from mpnb._notebook.places import Path
+from mpnb._notebook.values import Author
 from mpnb._pickling import definitions, diagnose
-
-_overlays: dict[str, Overlay] = {}
-_generations: dict[str, int] = {}  # Of the modules that are loaded here.
-_assigned: dict[str, dict[Path, object]] = {}
-_finished: dict[str, Overlay] = {}
+from mpnb._pickling.definitions import EMPTY
 
 
-def expect(overlays: dict[str, Overlay]) -> None:
-    """Take the notebook's overlays, for the modules imported from now on."""
-    _overlays.update(overlays)
-    for name, overlay in overlays.items():
-        imports.after_import(name, _after_import, overlay.file, overlay.program)
+class _Copy:
+    """One module in this child."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.module = name, sys.modules[name]
+        self.packed = _packed[name]
+        self.overlay: Overlay = pickle.loads(self.packed.overlay)
+        self.is_due = True
+        self._laid: dict[Path, object] = {}  # The entry that each place was last given.
+        self._own: set[Path] = set()  # Assigned by set-up code.
+        self._rebound: dict[Path, Any] = {}  # Assigned by a task with `global`: the values before.
+        self._displaced: dict[Path, Any] = {}  # The import's own functions and classes.
+        self._note()
+
+    def _places(self) -> dict[Path, Any]:
+        found = places.members(self.module) if self.packed.origin else {}
+        return found | {path: places.read(self.module, path) for path in self._probed}
+
+    def _note(self) -> None:
+        owners = dict(places.owners(self.module, self.name)) if self.packed.origin else {}
+        self._probed = [path for path in self.overlay.entries if path[:-1] not in owners]
+        self._seen = self._places()
+        self.contents = places.Contents(vars(owner).values() for owner in owners.values())
+        self.serials = {each for each in self.overlay.entries.values() if isinstance(each, int)}
+
+    @property
+    def has_probes(self) -> bool:
+        return bool(self._probed)
+
+    def has_same_probes(self) -> bool:
+        return all(
+            places.is_same(places.read(self.module, path), self._seen[path])
+            for path in self._probed
+        )
+
+    def review(self, author: Author, spoiled: set[int]) -> bool:
+        """Undo or keep what has been assigned here. Returns whether anything is to be undone."""
+        is_undone = not spoiled.isdisjoint(self.serials)
+        if not is_undone and self.contents.is_same() and self.has_same_probes():
+            return False
+        now, lasting = self._places(), self._assigned_with_global()
+        for path in (now.keys() | self._seen.keys()) - self._own:
+            new, old = now.get(path, EMPTY), self._seen.get(path, EMPTY)
+            is_submodule = old is EMPTY and isinstance(new, types.ModuleType)
+            if new is old or is_submodule or (old is EMPTY and places.is_special(path)):
+                continue
+            if author is Author.SETUP:
+                self._own.add(path)
+            elif author is Author.TASK and len(path) == 1 and path[0] in lasting:
+                self._rebound.setdefault(path, old)
+            elif author is Author.TASK and not (path in self._probed and places.is_same(new, old)):
+                is_undone = True
+                places.write(self.module, path, old)
+        if is_undone:  # A flag such as `loaded` must not outlast the table that it speaks of.
+            while self._rebound:
+                places.write(self.module, *self._rebound.popitem())
+        self.is_due = True
+        return is_undone
+
+    def _assigned_with_global(self) -> set[str]:
+        functions = places.functions(self.module).values() if self.packed.origin else ()
+        return {name for each in functions for name in definitions.names_in(each.__code__).stored}
+
+    def renew(self) -> None:
+        if self.packed != _packed[self.name]:
+            self.packed, self.is_due = _packed[self.name], True
+            self.overlay = pickle.loads(self.packed.overlay)
+
+    def lay_over(self) -> None:
+        functions = places.functions(self.module) if self.overlay.codes else {}
+        for path in self.overlay.codes.keys() & functions.keys():
+            _set_code(functions[path], marshal.loads(self.overlay.codes[path]))
+        skipped: set[Path] = set()
+        for path, entry in self.overlay.entries.items():
+            stamp = entry, twins.version(entry) if isinstance(entry, int) else None
+            is_new = self._laid.get(path) != stamp
+            if is_new:
+                self._own.discard(path)
+                self._rebound.pop(path, None)
+                if path in self._displaced:  # The new value may be the original, sent by name.
+                    places.write(self.module, path, self._displaced.pop(path))
+            if path[:-1] in skipped or path in self._own or path in self._rebound:
+                skipped.add(path)
+                continue
+            here = places.read(self.module, path)
+            if isinstance(entry, Stranded):
+                wanted = self._stand_in(path, entry.problem, here) if is_new else here
+                if type(wanted).__qualname__ != entry.kind:
+                    skipped.add(path)
+            elif isinstance(entry, int):
+                wanted = self._object(path, entry, here)
+            else:
+                wanted = EMPTY if entry is None else pickle.loads(entry)
+            if wanted is not here and (
+                isinstance(entry, int) or values.pack_atom(here) != (entry or b"")
+            ):
+                if is_new and callable(here) and not self.packed.origin:
+                    self._displaced[path] = here
+                    values.note_displaced(self.name, path[-1], here)
+                places.write(self.module, path, wanted)
+            self._laid[path] = stamp
+        self._note()
+        self.is_due = False
+
+    def _object(self, path: Path, serial: int, here: Any) -> Any:
+        try:
+            return twins.get(serial, places.title(self.name, path))
+        except Exception as error:
+            problem = f"could not be unpickled ({diagnose.summarize(error)})"
+            return self._stand_in(path, problem, here, twins.version(serial) > 0)
+
+    def _stand_in(self, path: Path, problem: str, here: Any, changed: bool = False) -> Any:
+        """This child's own value, unless it is known to be wrong."""
+        may_be_lazy = (here is None or here is EMPTY) and path not in self.overlay.assigned
+        if may_be_lazy or not (changed or path in self.overlay.changed):
+            return here
+        return Missing(f"the notebook has changed {places.title(self.name, path)}, which {problem}")
 
 
-def update_loaded() -> None:
-    # In the order of the notebook's reloads, so that `from a import f` finds the new `f`.
-    for name in sorted(_overlays, key=lambda name: _overlays[name].generation):
-        overlay, module = _overlays[name], sys.modules.get(name)
-        if module and _generations.setdefault(name, overlay.generation) != overlay.generation:
-            _reload(module)
-    _finish()
+_packed: dict[str, PackedModule] = {}
+_copies: dict[str, _Copy] = {}
+_is_laying = False
+_contents: places.Contents | None = None  # Of all the modules, since the last call began.
+_probed: list[_Copy] = []
+
+
+def expect(modules: dict[str, PackedModule]) -> None:
+    """Take the notebook's modules, for the imports from now on."""
+    global _packed
+    _packed = modules
+    for name in _copies.keys() - modules.keys():
+        if _copies.pop(name).packed.origin:
+            sys.modules.pop(name, None)
+    for name, module in modules.items():
+        if module.origin:
+            imports.after_import(name, _after_import, module.origin)
+
+
+@contextlib.contextmanager
+def laying() -> Iterator[None]:
+    """Import within this. The values are laid over at its end."""
+    global _is_laying
+    if _is_laying:
+        yield
+        return
+    _is_laying = True
+    try:
+        yield
+        # In the order of the notebook's reloads, so that `from a import f` finds the new `f`.
+        for name in sorted(_copies, key=lambda name: _packed[name].generation):
+            if _copies[name].packed.generation != _packed[name].generation:
+                _reload(_copies.pop(name).module)
+        while _lay_over_loaded():  # Loading a value may import another module.
+            pass
+        twins.seed_generators()
+    finally:
+        _is_laying = False
+
+
+def _lay_over_loaded() -> bool:
+    global _contents
+    for name in _packed.keys() & sys.modules.keys():
+        if name not in _copies or _copies[name].module is not sys.modules[name]:
+            _copies[name] = _Copy(name)
+            if _has_grown(_copies[name]):
+                _import_users_of(name)
+                return True
+        _copies[name].renew()
+    stale = twins.stale()
+    due = [copy for copy in _copies.values() if copy.is_due or not stale.isdisjoint(copy.serials)]
+    for copy in due:
+        _contents = None
+        twins.offer(copy.module, copy.overlay)
+    for copy in sorted(due, key=lambda copy: copy.packed.generation):
+        copy.lay_over()
+    twins.withdraw_offers()
+    return not _copies.keys() >= _packed.keys() & sys.modules.keys()
+
+
+def _has_grown(copy: _Copy) -> bool:
+    sizes = {
+        path: twins.size(each)
+        for path, each in copy.overlay.entries.items()
+        if isinstance(each, int)
+    }
+    found = {path: places.read(copy.module, path) for path, size in sizes.items() if size}
+    return any(
+        isinstance(here, list | dict | set) and len(here) < sizes[path]
+        for path, here in found.items()
+    )
+
+
+def _import_users_of(name: str) -> None:
+    """Modules add to a registry as they are imported, and must not find their entries in it."""
+    mention = name.rpartition(".")[2].encode()
+    origins = {other: each.origin for other, each in _packed.items() if each.origin}
+    imports.import_quietly(other for other in origins if mention in (origins[other].program or b""))
+
+
+def _after_import(module: types.ModuleType) -> None:
+    name = module.__name__
+    _copies.pop(name, None)
+    if name in _packed and (imports.depth() or _is_laying):
+        # The rest must wait for the imports under way, but those may read these.
+        for path, entry in pickle.loads(_packed[name].overlay).entries.items():
+            if isinstance(entry, bytes) and len(path) == 1:
+                places.write(module, path, pickle.loads(entry))
+    if not imports.depth():
+        with laying():
+            pass
 
 
 def _reload(module: types.ModuleType) -> None:
     """What still holds the old functions, such as another module, gets the new code too."""
-    old = _functions(module)
-    importlib.reload(module)
-    new = _functions(module)
+    old = places.functions(module)
+    try:
+        importlib.reload(module)
+    except (Exception, SystemExit):  # The code that needs it will meet the error.
+        sys.modules.pop(module.__name__, None)
+        return
+    new = places.functions(module)
     for path in old.keys() & new.keys():
         _set_code(old[path], new[path].__code__)
         old[path].__defaults__ = new[path].__defaults__
         old[path].__kwdefaults__ = new[path].__kwdefaults__
-
-
-def _functions(module: types.ModuleType) -> dict[Path, types.FunctionType]:
-    found = modules.members(module, module.__name__)
-    file = str(module.__file__)
-    return {path: each for path, value in found if (each := modules.function_in(value, file))}
 
 
 def _set_code(function: types.FunctionType, code: types.CodeType) -> None:
@@ -55,90 +250,32 @@ def _set_code(function: types.FunctionType, code: types.CodeType) -> None:
         function.__code__ = code
 
 
-def _after_import(module: types.ModuleType) -> None:
-    name = module.__name__
-    _generations[name] = _overlays[name].generation
-    _assigned.pop(name, None)
-    _finished.pop(name, None)
-    if imports.depth():
-        _lay_over(module, early=True)
-    else:
-        _finish()
+def review(author: Author, imported: Iterable[str]) -> bool:
+    """Undo or keep what has been changed here. Returns whether `laying` is needed."""
+    global _contents
+    spoiled = twins.review(author)
+    if (
+        not spoiled
+        and _contents
+        and _contents.is_same()
+        and all(map(_Copy.has_same_probes, _probed))
+    ):
+        return False
+    _contents = None
+    if [copy for copy in _copies.values() if copy.review(author, spoiled)]:
+        # What these added to the notebook's modules has gone, so they must run again.
+        for name in set(imported) - _packed.keys():
+            if origins.is_users(sys.modules.get(name)):
+                del sys.modules[name]
+    return True
 
 
-def _finish() -> None:
-    for name, overlay in list(_overlays.items()):
-        if name in sys.modules and _finished.get(name) is not overlay:
-            _finished[name] = overlay
-            try:
-                _lay_over(sys.modules[name], early=False)
-            except BaseException:
-                _finished.pop(name, None)
-                raise
-
-
-def _lay_over(module: types.ModuleType, early: bool) -> None:
-    """Assign what has changed in the notebook since this was last done.
-
-    `early`, while another module is half imported, leaves out what must wait for it.
-    """
-    name = module.__name__
-    overlay = _overlays[name]
-    first_time = name not in _assigned or _assigned[name].get(()) is None
-    assigned = _assigned.setdefault(name, {})
-    assigned[()] = None if early else True
-    functions = _functions(module)
-    for path in overlay.codes.keys() & functions.keys():
-        _set_code(functions[path], marshal.loads(overlay.codes[path]))
-    owners = {(): module, **dict(modules.members(module, name)), **functions}
-    for path in overlay.deleted:
-        if path[:-1] in owners and assigned.get(path) != "deleted":
-            definitions.remove(owners[path[:-1]], path[-1])
-            assigned[path] = "deleted"
-    for path, packed in overlay.values.items():
-        if path[:-1] not in owners or packed == assigned.get(path):
-            continue
-        try:
-            value = units.load(packed)
-        except Exception as error:
-            if early:
-                continue
-            raise diagnose.unloadable(f"`{name}.{'.'.join(path)}`", error)  # noqa: B904
-        if first_time and _has_grown(owners.get(path), value):
-            if early:
-                continue
-            _import_users_of(name)
-        _assign(owners[path[:-1]], path[-1], value)
-        assigned[path] = packed
-
-
-def _has_grown(old: Any, new: Any) -> bool:
-    return type(old) is type(new) and isinstance(new, list | dict | set) and len(new) > len(old)
-
-
-def _import_users_of(name: str) -> None:
-    """Modules add to a registry as they are imported, and must not find their entries in it."""
-    mention = name.rpartition(".")[2].encode()
-    for other, overlay in list(_overlays.items()):
-        if other not in sys.modules and mention in (overlay.program or b""):
-            with contextlib.suppress(Exception):  # If a task needs it, that import will say why.
-                importlib.import_module(other)
-
-
-def _assign(owner: Any, name: str, value: Any) -> None:
-    """Update a container in place, since other modules may have imported it by name."""
-    old: Any = vars(owner).get(name)
-    if type(old) is not type(value) or old is value:
-        definitions.assign(owner, name, value)
-    elif not modules.is_container(old):
-        from mpnb._pickling import models
-
-        definitions.assign(owner, name, models.adopt_parameters(old, value))
-    elif isinstance(old, list):
-        old[:] = value
-    elif isinstance(old, dict | set):
-        old.clear()
-        old.update(value)
-    else:
-        vars(old).clear()
-        vars(old).update(vars(value))
+def note() -> None:
+    """From here on, a change is not mpnb's."""
+    global _contents
+    if _contents is None:
+        _contents = places.Contents(
+            each for copy in _copies.values() for each in copy.contents.collections
+        )
+        _probed[:] = [copy for copy in _copies.values() if copy.has_probes]
+    twins.note()

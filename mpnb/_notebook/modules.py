@@ -1,251 +1,237 @@
-"""The user's own modules, as the notebook has them. `overlays` is the child's side of this."""
+"""A module as the notebook has it. `module_sync` is the child's side of this.
 
-import argparse
-import contextlib
-import dataclasses
-import enum
+Of one of the user's modules every value follows. Of a library, only what the notebook assigns.
+"""
+
 import functools
-import importlib.machinery
-import importlib.util
 import itertools
 import marshal
-import operator
 import os
-import pathlib
-import site
+import pickle
 import sys
-import sysconfig
 import types
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from mpnb._notebook import capture, units
-from mpnb._notebook.units import Check, Home, Unit
+from mpnb._notebook import everywhere, origins, places, remembered, values
+from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.imports import Origin
+from mpnb._notebook.places import Item, Path
+from mpnb._notebook.statements import Targets
+from mpnb._notebook.units import Home
+from mpnb._notebook.values import Value
 from mpnb._pickling import definitions
+from mpnb._pickling.definitions import EMPTY
 from mpnb._pickling.encoder import ATOMS
 
-Path = tuple[str, ...]  # Attribute names, from the module down.
+_MAX_DEPTH = 6
+_generations = itertools.count(1)
+
+
+class Stranded(NamedTuple):
+    """A value that can't be sent. A child keeps its own, unless the notebook's has changed."""
+
+    problem: str
+    kind: str
+    identity: int
+
+
+Entry = bytes | int | Stranded | None  # A pickled atom, the serial of a `Value`, or deleted.
 
 
 class Overlay(NamedTuple):
     """What a child needs to make its own import of a module equal to the notebook's."""
 
-    file: str
+    codes: dict[Path, bytes]  # Functions that are not as the module's program has them.
+    entries: dict[Path, Entry]
+    changed: set[Path]  # Known to differ from what the import made.
+    assigned: set[Path]  # By the notebook's own text.
+
+
+class PackedModule(NamedTuple):
+    origin: Origin | None  # None for a library.
     generation: int  # It changes when the notebook reloads the module, or `%autoreload` patches it.
-    program: bytes | None  # The module's code, since its file may be edited at any time.
-    codes: dict[Path, bytes]  # Functions that are not as `program` has them.
-    values: dict[Path, units.Wire]
-    deleted: frozenset[Path]
-
-
-_LIBRARIES = tuple(
-    os.path.join(folder, "")
-    for folder in (
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        os.path.dirname(os.path.dirname(__file__)),
-    )
-)
-_PLAIN_NAMES = {"Tensor", "ndarray", "device", "dtype", "generic", "Module"}
-_CALLABLES = (*definitions.KINDS, types.BuiltinFunctionType)
-_PLAIN = (*_CALLABLES, pathlib.PurePath, range, enum.Enum)
-_PYC_HEADER = 16
-_code_of = operator.attrgetter("__code__")
-_generations = itertools.count(1)
-
-
-def is_users(module: object) -> bool:
-    names = vars(module) if type(module) is types.ModuleType else {}
-    file = names.get("__file__")
-    return (
-        isinstance(file, str)
-        and file.endswith(".py")
-        and not file.startswith(_LIBRARIES)
-        and "-packages/" not in file
-        and names.get("__name__") not in ("__main__", "__mp_main__")
-    )
-
-
-def _is_builtin_data(value: Any, depth: int = 0) -> bool:
-    kind = type(value)
-    if kind in (list, tuple, set, frozenset, dict) and depth < 20:
-        parts = [*value, *value.values()] if kind is dict else value
-        return set(map(type, parts)) <= ATOMS or all(_is_builtin_data(p, depth + 1) for p in parts)
-    return kind in ATOMS
-
-
-def _is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether a value is data or a function, as opposed to a live resource."""
-    kind = type(value)
-    if kind in ATOMS or issubclass(kind, _PLAIN):
-        return True
-    if depth > 20:
-        return False
-    if issubclass(kind, dict):
-        parts: Any = [*value, *value.values()]
-    elif issubclass(kind, list | tuple | set | frozenset):
-        parts = value
-    elif any(
-        base.__name__ in _PLAIN_NAMES and base.__module__.partition(".")[0] in ("torch", "numpy")
-        for base in kind.__mro__
-    ):
-        return True
-    elif _is_record(value):
-        parts = vars(value).values()
-    else:
-        return False
-    return all(_is_plain(part, depth + 1) for part in parts)
-
-
-def _is_record(value: Any) -> bool:
-    kind = type(value)
-    return hasattr(value, "__dict__") and (
-        issubclass(kind, types.SimpleNamespace | argparse.Namespace)
-        or dataclasses.is_dataclass(kind)
-        or is_users(sys.modules.get(kind.__module__))
-    )
-
-
-def is_container(value: Any) -> bool:
-    """Whether a child can update it in place."""
-    if isinstance(value, list | dict | set):
-        return True
-    return _is_record(value) and not isinstance(value, (*definitions.KINDS, enum.Enum))
-
-
-def members(owner: Any, home: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """A module's attributes, and those of the classes that it defines."""
-    for name, value in list(vars(owner).items()):
-        yield (*path, name), value
-        is_class = isinstance(value, type) and not issubclass(value, enum.Enum)
-        if is_class and value.__module__ == home and value.__qualname__ == ".".join((*path, name)):
-            yield from members(value, home, (*path, name))
-
-
-def function_in(value: Any, file: str) -> types.FunctionType | None:
-    """The function from this file that an attribute is, or wraps."""
-    for _ in range(10):
-        if type(value) is types.FunctionType and value.__code__.co_filename == file:
-            return value
-        if not isinstance(value, (*definitions.KINDS[1:], staticmethod, classmethod, property)):
-            break
-        value = value.fget if isinstance(value, property) else getattr(value, "__wrapped__", None)
-    return None
-
-
-def _compiled(
-    module: types.ModuleType, live: list[types.CodeType]
-) -> tuple[bytes | None, set[Any]]:
-    """The code that the module was made by, as nearly as it can be found, and all code within it.
-
-    After an edit, only the bytecode cache has it. But that may be older than the import.
-    """
-    candidates = []
-    with contextlib.suppress(Exception):
-        source = pathlib.Path(str(module.__file__)).read_bytes()
-        candidates.append(compile(source, str(module.__file__), "exec", dont_inherit=True))
-    if live and not (candidates and _within(candidates[0]).issuperset(live)):
-        with contextlib.suppress(Exception):
-            cache = pathlib.Path(importlib.util.cache_from_source(str(module.__file__)))
-            cached = marshal.loads(cache.read_bytes()[_PYC_HEADER:])
-            if not candidates or _within(cached).issuperset(live):
-                candidates.insert(0, cached)
-    return (marshal.dumps(candidates[0]), _within(candidates[0])) if candidates else (None, set())
-
-
-def _within(code: types.CodeType) -> set[types.CodeType]:
-    inner = [const for const in code.co_consts if isinstance(const, types.CodeType)]
-    return {code}.union(*map(_within, inner))
+    overlay: bytes
 
 
 class Watched:
-    """One of the user's modules in the notebook, at one moment."""
+    """One module in the notebook, at one moment."""
 
-    def __init__(self, module: types.ModuleType, earlier: "Watched | None") -> None:
-        self.module = module
-        self.spec = module.__spec__
-        self.file = str(module.__file__)
-        self.units: dict[Path, Unit] = {}
-        self.checks: list[Check] = [units.unchanged(vars(module))]
-        self._data: list[Any] = []
-        found = dict(members(module, module.__name__))
-        self.functions = {
-            path: function
-            for path, value in found.items()
-            if (function := function_in(value, self.file))
-        }
-        functions = list(self.functions.values())
-        self.codes = codes = list(map(_code_of, functions))
-        self.checks.append(lambda: all(map(operator.is_, map(_code_of, functions), codes)))
+    def __init__(
+        self, name: str, module: types.ModuleType, targets: Targets, earlier: "Watched | None"
+    ) -> None:
+        self.name, self.module, self.targets = name, module, targets
+        self.assigned = {path for path, is_assigned in targets.items() if is_assigned}
+        self.is_users = origins.is_users(module) and module.__name__ == name
+        self.spec = vars(module).get("__spec__")
+        self.functions = places.functions(module) if self.is_users else {}
+        self.codes = [function.__code__ for function in self.functions.values()]
+        self.is_outdated = False
+        self.values: list[Value] = []
+        self.found: dict[Path, Any] = {}
+        self.entries: dict[Path, Entry] = {}
         if earlier and earlier.module is module and not earlier.was_reloaded():
             self.generation: int = earlier.generation
             self._patched: bool = earlier._patched
-            self._program: tuple[bytes | None, set[Any]] = earlier._program
-            self._deleted: frozenset[Path] = earlier._deleted.union(earlier.units).difference(found)
+            self._program: origins.Program | None = earlier._program
         else:
-            self.generation, self._deleted = next(_generations), frozenset()
+            self.generation = next(_generations) if self.is_users else 0
             self._patched = earlier is not None and earlier.spec is self.spec
-            # Another loader may have rewritten the code, to go with its own globals.
-            ordinary = type(module.__loader__) is importlib.machinery.SourceFileLoader
-            self._program = _compiled(module, codes) if ordinary else (None, set(codes))
+            self._program = origins.program_of(module, self.codes) if self.is_users else None
             if earlier:
-                capture.release_mentions(module.__name__)
-        edited = self._patched or not self._program[1].issuperset(codes)
-        for path, value in found.items():
-            if not path[-1].isidentifier() and isinstance(value, types.ModuleType):
-                self.units[path] = Unit(value, {})  # Code that pytest has rewritten needs these.
-            elif not path[-1].startswith("__"):
+                remembered.release_mentions(name)
+            earlier = None
+        self._before = earlier.found if earlier else None
+        self._changed: set[Path] = {*self.assigned, *(earlier._changed if earlier else ())}
+        owners = dict(places.owners(module, name)) if self.is_users else {}
+        self._collections = [vars(owner).values() for owner in owners.values()]
+        self._opened = set(owners)  # The places whose parts have entries of their own.
+        if self._program:
+            self._watch_members(self._program)
+        # What none of the above covers, such as an attribute of a function.
+        self.probed: list[Path] = []
+        for path in targets:
+            if not self._is_covered(path):
+                self.probed.append(path)
+                self._watch(path, places.read(module, path))
+        gone = (
+            (earlier.found.keys() | earlier.entries.keys()) - self.found.keys() if earlier else ()
+        )
+        self.entries |= {
+            path: None for path in gone if path[:-1] in self._opened and not places.is_special(path)
+        }
+        self._before = None
+        self.contents = places.Contents(self._collections)
+
+    def _watch_members(self, program: origins.Program) -> None:
+        is_edited = self._patched or not program.codes.issuperset(self.codes)
+        for path, value in places.members(self.module).items():
+            self._note(path, value)
+            if not self._comes_with_import(path, value):
                 self._watch(path, value)
             # A dataclass's `__init__` is in no file.
             function = self.functions.get(path, value if path[-1] == "__init__" else None)
-            for name in ("__defaults__", "__kwdefaults__") if edited else ():
+            for name in ("__defaults__", "__kwdefaults__") if is_edited else ():
                 if defaults := getattr(function, name, None):
                     self._watch((*path, name), defaults)
-        if data := self._data:
-            self.checks.append(functools.partial(_still_same, data, marshal.dumps(data, 2)))
+
+    def _note(self, path: Path, value: Any) -> None:
+        self.found[path] = value
+        is_new = self._before is not None and self._before.get(path, EMPTY) is not value
+        if is_new and not places.is_special(path):
+            self._changed.add(path)
+
+    def _comes_with_import(self, path: Path, value: Any) -> bool:
+        if path in self._changed or _is_from_a_cell(value):
+            return False
+        if places.is_special(path) or "__file__" not in vars(self.module):
+            return places.is_special(path)
+        if function := self.functions.get(path):
+            return function.__qualname__ == ".".join(map(str, path))
+        is_descriptor = len(path) > 1 and hasattr(type(value), "__get__")
+        return is_descriptor or (
+            self._names_itself(path, value) and not definitions.is_definition(value)
+        )
+
+    def _is_covered(self, path: Path) -> bool:
+        starts = (path[:count] for count in range(1, len(path)))
+        return path in self.entries or any(
+            isinstance(self.entries.get(each), int) for each in starts
+        )
 
     def _watch(self, path: Path, value: Any) -> None:
-        if issubclass(type(value), _CALLABLES) and value.__module__ != "__main__":
-            if value.__module__ == self.module.__name__ and isinstance(value, type):
-                self.checks.append(units.unchanged(vars(value)))
-            # Under its own name it comes from a `def`, `class` or `import` in the file.
-            if value.__name__ == path[-1] or definitions.is_definition(value):
-                return
-        with contextlib.suppress(Exception):
-            if _is_plain(value):
-                unit = self.units[path] = Unit(value, {})
-                if unit.mutable and not unit.bulks and _is_builtin_data(value):
-                    self._data.append(value)
-                elif unit.mutable:
-                    self.checks.append(functools.partial(unit.matches, value))
+        self._note(path, value)
+        if everywhere.made_in_modules.get((self.name, path), self) is value:
+            return
+        if value is EMPTY or (atom := values.pack_atom(value)):
+            self.entries[path] = None if value is EMPTY else atom
+            return
+        is_impostor = self._names_itself(path, value) and (
+            self.is_users or hasattr(value, "__wrapped__")
+        )
+        if is_impostor or _is_from_a_cell(value):
+            definitions.token_of(value)  # By its name, a child would find the original.
+        try:
+            self.values.append(Value.of(value))
+            self.entries[path] = self.values[-1].serial
+        except values.Unsendable as problem:
+            self.entries[path] = Stranded(str(problem), type(value).__qualname__, id(value))
+            if len(path) < _MAX_DEPTH and not any(
+                value is self.found.get(path[:n]) for n in range(len(path))
+            ):
+                self._watch_parts(path, value)
+
+    def _names_itself(self, path: Path, value: Any) -> bool:
+        """Whether it is a function or class that pickle would look for in this very place."""
+        if not issubclass(type(value), definitions.KINDS):
+            return False
+        *outer, name = getattr(value, "__qualname__", "").split(".")
+        owner = places.read(sys.modules.get(getattr(value, "__module__", "")), tuple(outer))
+        return name == path[-1] and owner is places.read(self.module, path[:-1])
+
+    def _watch_parts(self, path: Path, value: Any) -> None:
+        """One lock must not keep the rest of a configuration from following."""
+        if isinstance(value, dict | list):
+            items = list(value.items() if isinstance(value, dict) else enumerate(value))
+            parts = {Item(key): part for key, part in items if type(key) in ATOMS}
+            self._collections += places.views(value)
+        elif values.is_record(value):
+            parts = vars(value).copy()
+            self._collections += places.views(vars(value))
+        else:
+            return
+        self._opened.add(path)
+        for step, part in parts.items():
+            self._watch((*path, step), part)
 
     def homes(self) -> dict[int, Home]:
+        """After `from config import options`, both names must still mean one object in a child.
+
+        But not a model, which must stay tied to the notebook's optimizer.
+        """
+        tied = {id(value.obj) for value in self.values if value.has_tensors}
+        starts = {path[:1] for path in self.entries}
+        found = {path: places.read(self.module, path) for path in starts}
         return {
-            id(unit.value): Home(self.module.__name__, path[0])
-            for path, unit in self.units.items()
-            if len(path) == 1 and is_container(unit.value)
+            id(obj): Home(self.name, str(path[0]))
+            for path, obj in found.items()
+            if id(obj) not in tied and not is_immutable(obj)
         }
 
     def was_reloaded(self) -> bool:
-        codes = map(_code_of, self.functions.values())
-        return self.module.__spec__ is not self.spec or any(map(operator.is_not, codes, self.codes))
+        codes = [function.__code__ for function in self.functions.values()]
+        is_same = all(now is then for now, then in zip(codes, self.codes, strict=True))
+        return vars(self.module).get("__spec__") is not self.spec or not is_same
 
-    def is_current(self) -> bool:
-        return all(map(operator.call, self.checks))
+    def has_same_probes(self) -> bool:
+        return all(
+            places.is_same(places.read(self.module, path), self.found[path]) for path in self.probed
+        )
+
+    def refresh(self) -> bool:
+        """Bring its values up to date. False if the module must be looked at anew."""
+        is_same = self.contents.is_same() and self.has_same_probes()
+        if self.is_outdated or not is_same or self.was_reloaded():
+            return False
+        try:
+            for value in self.values:
+                value.refresh()
+        except values.Unsendable:
+            return False
+        return True
 
     @functools.cached_property
-    def overlay(self) -> Overlay:
-        program, compiled = self._program
-        pairs = zip(self.functions, self.codes, strict=True)
-        codes = {path: marshal.dumps(code) for path, code in pairs if code not in compiled}
-        values = {path: unit.wire for path, unit in self.units.items()}
-        file = os.path.abspath(self.file)
-        return Overlay(file, self.generation, program, codes, values, self._deleted)
+    def packed(self) -> PackedModule:
+        origin, codes = None, {}
+        if self._program:
+            file = vars(self.module).get("__file__") or f"<{self.name}>"
+            origin = Origin(os.path.abspath(file), self._program.marshalled)
+            pairs = zip(self.functions, self.codes, strict=True)
+            codes = {
+                path: marshal.dumps(code) for path, code in pairs if code not in self._program.codes
+            }
+        overlay = Overlay(codes, self.entries, self._changed, self.assigned)
+        return PackedModule(origin, self.generation, pickle.dumps(overlay, 5))
 
 
-def _still_same(data: list[Any], saved: bytes) -> bool:
-    try:
-        return marshal.dumps(data, 2) == saved  # Unlike `==`, this tells 1 from 1.0.
-    except ValueError:  # An object has been put into it.
-        return False
+def _is_from_a_cell(value: Any) -> bool:
+    return type(value) is types.FunctionType and value.__globals__ is definitions.main_namespace()

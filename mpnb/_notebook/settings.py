@@ -1,28 +1,64 @@
-"""Process-wide settings that follow the notebook: how to read each, and how to write it."""
+"""The table of process-wide settings that follow the notebook: how to read and write each.
+
+A setting is a mapping. Each key follows on its own, so a worker can keep one variable that its
+initializer set while the notebook changes another.
+"""
 
 import contextlib
 import functools
-import logging
+import operator
 import os
+import re
 import sys
-import warnings
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
-from mpnb._compat import numpy_internals, stdlib_internals, torch_internals
+from mpnb._compat import library_state, stdlib_internals, torch_state
 from mpnb._notebook import imports
+from mpnb._pickling import definitions, operators
+from mpnb._pickling.definitions import EMPTY
+
+Accessors = Mapping[str, tuple[Callable[[], Any], Callable[[Any], object]]]
 
 
 class Setting(NamedTuple):
-    """`probe` is cheap, and its value changes when the setting does. `write` takes (new, old)."""
+    name: str
+    read: Callable[[], Mapping[Any, Any]]
+    write: Callable[[Any, Any], object]  # A key, and its value or `EMPTY`.
+    probe: Callable[[], object] | None = None  # Cheaper than `read`, and changes when that does.
+    is_registry: bool = False  # Imports add to it, and they can't be run again.
 
-    probe: Callable[[], Any]
-    write: Callable[[Any, Any], Any]
-    read: Callable[[], Any] | None = None  # The probe's value, unless this is given.
+
+def _values(name: str, accessors: Accessors) -> Setting:
+    """Single values, each with a getter and a setter."""
+    getters = [get for get, _ in accessors.values()]
+
+    def probe() -> list[Any]:
+        return list(map(operator.call, getters))
+
+    return Setting(
+        name,
+        lambda: dict(zip(accessors, probe(), strict=True)),
+        lambda key, value: accessors[key][1](value),
+        probe,
+    )
 
 
-def _simple(get: Callable[[], Any], put: Callable[[Any], Any]) -> Setting:
-    return Setting(get, lambda new, old: put(new))
+def _put(mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
+    if value is EMPTY:
+        mapping.pop(key, None)
+    else:
+        mapping[key] = value
+
+
+def _registry(name: str, entries: dict[Any, Any]) -> Setting:
+    return Setting(name, lambda: entries, functools.partial(_put, entries), is_registry=True)
+
+
+# On another host, which may lack the notebook's folders and has libraries of its own.
+own_directory: str | None = None
+own_path: list[str] = []
 
 
 def _working_directory() -> str | None:
@@ -32,149 +68,220 @@ def _working_directory() -> str | None:
         return None
 
 
-def _write_path(new: list[str], old: list[str] | None) -> None:
-    added_here = [entry for entry in sys.path if old and entry not in old and entry not in new]
-    sys.path[:] = new + added_here
+def _enter(directory: str | None) -> None:
+    if own_directory and not os.path.isdir(directory or ""):
+        directory = own_directory
+    os.chdir(directory or ".")
 
 
-def _write_environ(new: dict[bytes, bytes], old: dict[bytes, bytes] | None) -> None:
-    old = dict(os.environb) if old is None else old
-    for name in old.keys() - new.keys():
-        os.environb.pop(name, None)
-    os.environb.update(new.items() - old.items())
+def _holds_libraries(folder: str) -> bool:
+    return "-packages" in folder or folder.startswith(sysconfig.get_path("stdlib"))
 
 
-def _logging_stamp() -> object:
-    return stdlib_internals.logging_cache.setdefault("mpnb", object())
+def _set_path(path: list[str]) -> None:
+    """A library that has added a folder of its own may import from it at any time."""
+    kept = [entry for entry in map(str, sys.path) if _holds_libraries(entry)]
+    if own_path:
+        path = [entry for entry in path if not _holds_libraries(entry)]
+    sys.path[:] = path + [entry for entry in dict.fromkeys(own_path + kept) if entry not in path]
 
 
-def _read_logging() -> tuple[dict[str, int], int]:
-    loggers = [("", logging.root), *list(logging.root.manager.loggerDict.items())]
-    levels = {name: each.level for name, each in loggers if isinstance(each, logging.Logger)}
-    return {name: level for name, level in levels.items() if level or not name}, (
-        logging.root.manager.disable
+pinned: dict[bytes, bytes] = {}  # In a child: variables that override the notebook's.
+
+
+def _set_variable(name: bytes, value: object) -> None:
+    _put(os.environb, name, pinned.get(name, value))
+
+
+def _process() -> Iterator[Setting]:
+    variables = stdlib_internals.environ_data
+    yield Setting("os.environ", lambda: variables, _set_variable)
+    yield _registry("sources", imports.sources)
+    yield _values(
+        "sys",
+        {
+            "directory": (_working_directory, _enter),
+            "path": (lambda: sys.path, _set_path),
+            "argv": (lambda: sys.argv, lambda argv: setattr(sys, "argv", argv)),
+            "recursion": (sys.getrecursionlimit, sys.setrecursionlimit),
+            "digits": (sys.get_int_max_str_digits, sys.set_int_max_str_digits),
+        },
     )
 
 
-def _write_logging(new: Any, old: Any) -> None:
-    levels, old_levels = new[0], old[0] if old else {}
-    for name in levels.keys() | old_levels.keys():
-        logger = logging.getLogger(name)
-        if logger.level != levels.get(name, 0) != old_levels.get(name, -1):
-            logger.setLevel(levels.get(name, 0))
-    if logging.root.manager.disable != new[1]:
-        logging.disable(new[1])
+def _logging(logging: Any) -> Iterator[Setting]:
+    def levels() -> dict[str, int]:
+        loggers = [("", logging.root), *logging.root.manager.loggerDict.copy().items()]
+        return {name: each.level for name, each in loggers if getattr(each, "level", 0) or not name}
+
+    def set_level(name: str, level: Any) -> None:
+        logging.getLogger(name).setLevel(0 if level is EMPTY else level)
+
+    def handle_at_root(wanted: bool) -> None:
+        """A child's last resort passes records to the notebook. It stands in for the root's too."""
+        if logging.lastResort:
+            (logging.root.addHandler if wanted else logging.root.removeHandler)(logging.lastResort)
+
+    def stamp() -> object:
+        return stdlib_internals.logging_cache.setdefault("mpnb", object())
+
+    yield Setting("logging levels", levels, set_level, stamp)
+    yield _values(
+        "logging",
+        {
+            "disable": (lambda: logging.root.manager.disable, logging.disable),
+            "root handler": (lambda: bool(logging.root.handlers), handle_at_root),
+        },
+    )
 
 
-def _write_root_handler(notebook_has_one: bool) -> None:
-    """A child's last resort passes records to the notebook. It stands in for the root's too."""
-    if logging.lastResort:
-        change = logging.root.addHandler if notebook_has_one else logging.root.removeHandler
-        change(logging.lastResort)
+def _warnings(warnings: Any) -> Iterator[Setting]:
+    def by_name(kind: type) -> object:
+        """A library's category is not worth an import."""
+        return kind if definitions.is_definition(kind) else (kind.__module__, kind.__name__)
+
+    def read() -> dict[str, Any]:
+        filters = [each for each in warnings.filters if isinstance(each[2], type)]
+        return {"filters": [(*each[:2], by_name(each[2]), *each[3:]) for each in filters]}
+
+    def write(_: str, filters: list[Any]) -> None:
+        warnings.resetwarnings()
+        for action, message, kind, *place in filters:
+            if isinstance(kind, tuple):
+                kind = getattr(sys.modules.get(kind[0]), kind[1], None)
+            if kind:
+                warnings.filters.append((action, message, kind, *place))
+
+    yield Setting("warnings", read, write, lambda: warnings.filters)
 
 
-def _read_warnings() -> list[Any]:
-    return [
-        (action, message, (kind.__module__, kind.__name__), module, line)
-        for action, message, kind, module, line in warnings.filters
-        if isinstance(kind, type)
-    ]
+def _copyreg(copyreg: Any) -> Iterator[Setting]:
+    table = copyreg.dispatch_table
+
+    def read() -> dict[str, Any]:
+        """Without what a library registers for its own classes."""
+        return {
+            f"{kind.__module__}.{kind.__qualname__}": (kind, reducer)
+            for kind, reducer in table.copy().items()
+            if getattr(reducer, "__module__", None) == "__main__" or kind.__module__ == "__main__"
+        }
+
+    def write(name: str, entry: Any) -> None:
+        table.pop(read().get(name, [None])[0], None)
+        table.update([] if entry is EMPTY else [entry])
+
+    yield Setting("copyreg", read, write, lambda: table)
 
 
-def _write_warnings(new: list[Any], old: object) -> None:
-    filters: Any = []
-    for action, message, (home, name), module, line in new:
-        # A category whose module is not loaded here is not worth an import.
-        if kind := getattr(sys.modules.get(home), name, None):
-            filters.append((action, message, kind, module, line))
-    warnings.filters[:] = filters  # type: ignore[index]
-    stdlib_internals.warning_filters_changed()
+def _decimal(decimal: Any) -> Iterator[Setting]:
+    def field(name: str) -> Any:
+        def get() -> object:
+            value = getattr(decimal.getcontext(), name)
+            return value.copy() if name == "traps" else value
+
+        return get, lambda value: setattr(decimal.getcontext(), name, value)
+
+    names = "prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps"
+    yield _values("decimal", {name: field(name) for name in names})
 
 
-PYTHON = {
-    "directory": _simple(_working_directory, lambda path: os.chdir(path or ".")),
-    "path": Setting(lambda: sys.path, _write_path, lambda: [*map(str, sys.path)]),
-    "environ": Setting(lambda: stdlib_internals.environ_data, _write_environ),
-    "argv": _simple(lambda: sys.argv, lambda argv: setattr(sys, "argv", argv)),
-    "sources": _simple(lambda: imports.sources, imports.sources.update),
-    "recursion": _simple(sys.getrecursionlimit, sys.setrecursionlimit),
-    "logging": Setting(_logging_stamp, _write_logging, _read_logging),
-    "root handler": _simple(lambda: bool(logging.root.handlers), _write_root_handler),
-    "warnings": Setting(lambda: warnings.filters, _write_warnings, _read_warnings),
+def _numpy(np: Any) -> Iterator[Setting]:
+    def set_print_option(name: str, value: Any) -> None:
+        np.set_printoptions(**np.get_printoptions() | {name: value})  # It resets `formatter`.
+
+    yield Setting("NumPy's printing", np.get_printoptions, set_print_option)
+    yield Setting("NumPy's errors", np.geterr, lambda name, how: np.seterr(**{name: how}))
+    yield _values("NumPy", {"error call": (np.geterrcall, np.seterrcall)})
+
+
+def _torch(torch: Any) -> Iterator[Setting]:
+    def safe_globals() -> dict[str, Any]:
+        entries = torch.serialization.get_safe_globals()
+        return {re.sub(" at 0x[0-9a-f]+", "", repr(each)): each for each in entries}
+
+    def mark_safe(name: str, entry: Any) -> None:
+        entries = safe_globals()
+        _put(entries, name, entry)
+        torch.serialization.clear_safe_globals()
+        torch.serialization.add_safe_globals(list(entries.values()))
+
+    printing = torch_state.print_options()
+    yield _values("torch", torch_state.flags())
+    yield Setting("torch's precision", *torch_state.precision())
+    yield Setting("torch's printing", lambda: printing, functools.partial(_put, printing))
+    yield _values("torch's global hooks", torch_state.global_hooks())
+    yield Setting("torch's safe globals", safe_globals, mark_safe, torch_state.safe_globals, True)
+    # Loading an operator is what defines it.
+    yield Setting("torch's operators", operators.of_cells, lambda *_: None, operators.stamp)
+
+
+def _pandas(pandas: Any) -> Iterator[Setting]:
+    tree = library_state.pandas_options()
+
+    def options(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            is_branch = isinstance(value, dict)
+            yield from options(value, f"{prefix}{name}.") if is_branch else [(prefix + name, value)]
+
+    def write(name: str, value: Any) -> None:
+        if value is not EMPTY:
+            with contextlib.suppress(pandas.errors.OptionError):  # A plug-in's, not imported here.
+                pandas.set_option(name, value)
+
+    yield Setting("pandas", lambda: dict(options(tree)), write, lambda: tree)
+
+
+def _sklearn(sklearn: Any) -> Iterator[Setting]:
+    yield Setting("scikit-learn", sklearn.get_config, lambda k, v: sklearn.set_config(**{k: v}))
+
+
+def _matplotlib(matplotlib: Any) -> Iterator[Setting]:
+    def read() -> dict[str, Any]:
+        """Not through `rcParams`' own methods, one of which would choose a backend."""
+        items = dict.items(matplotlib.rcParams)
+        return {name: value for name, value in items if name not in ("backend", "interactive")}
+
+    def probe() -> object:
+        return list(dict.values(matplotlib.rcParams))
+
+    yield Setting("matplotlib", read, matplotlib.rcParams.__setitem__, probe)
+
+
+def _gymnasium(gymnasium: Any) -> Iterator[Setting]:
+    yield _registry("Gymnasium's registry", gymnasium.registry)
+
+
+def _transformers(_: Any) -> Iterator[Setting]:
+    """Building a model registers which of its layers give hidden states. Unpickling does not."""
+
+    def write(name: str, layers: Any) -> None:
+        if layers is not EMPTY:
+            dict.update(library_state.recorded_outputs(load=True), {name: layers})
+
+    yield Setting("transformers", library_state.recorded_outputs, write, is_registry=True)
+
+
+# By the module that a process must have imported for the settings to exist there.
+LIBRARIES: dict[str, Callable[[Any], Iterator[Setting]]] = {
+    "sys": lambda _: _process(),
+    "logging": _logging,
+    "warnings": _warnings,
+    "copyreg": _copyreg,
+    "decimal": _decimal,
+    "numpy": _numpy,
+    "torch": _torch,
+    "pandas": _pandas,
+    "sklearn": _sklearn,
+    "matplotlib": _matplotlib,
+    "gymnasium": _gymnasium,
+    "transformers": _transformers,
 }
 
 
 @functools.cache
-def torch_settings() -> dict[str, Setting]:
-    import numpy as np
-    import torch
+def of(library: str) -> list[Setting]:
+    return list(LIBRARIES[library](sys.modules[library]))
 
-    get_precision, set_precision = torch_internals.fp32_precision()
-    function_modes, any_autocast, is_deterministic = torch_internals.mode_probes()
-    print_options = torch_internals.print_options()
-    operations = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")] + [
-        (backend, op) for backend in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")
-    ]
 
-    def read_precision() -> Any:
-        # torch has an old and a new interface, and refuses to read the old one after a mix.
-        old = None
-        with contextlib.suppress(RuntimeError):
-            old = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-        return old, [get_precision(*operation) for operation in operations]
-
-    def write_precision(new: Any, _: object) -> None:
-        if new[0]:
-            torch.set_float32_matmul_precision(new[0][0])
-            torch.backends.cudnn.allow_tf32 = new[0][1]
-        for operation, precision in zip(operations, new[1], strict=True):
-            if get_precision(*operation) != precision:
-                set_precision(*operation, precision)
-
-    def read_autocast() -> Any:
-        return any_autocast() and [
-            (device, torch.get_autocast_dtype(device))
-            for device in ("cpu", "cuda")
-            if torch.is_autocast_enabled(device)
-        ]
-
-    def write_autocast(new: Any) -> None:
-        dtypes = dict(new or ())
-        for device in ("cpu", "cuda"):
-            torch.set_autocast_enabled(device, device in dtypes)
-            if device in dtypes:
-                torch.set_autocast_dtype(device, dtypes[device])
-        torch.set_autocast_cache_enabled(not dtypes)  # Only leaving a `with` would empty it.
-
-    def read_device() -> Any:
-        return torch.get_default_device() if function_modes() else None
-
-    def read_determinism() -> Any:
-        return is_deterministic() and torch.get_deterministic_debug_mode()
-
-    return {
-        "dtype": _simple(torch.get_default_dtype, torch.set_default_dtype),
-        "device": _simple(
-            read_device,
-            lambda device: torch.set_default_device(None if str(device) == "cpu" else device),
-        ),
-        "grad": _simple(torch.is_grad_enabled, torch.set_grad_enabled),
-        "anomaly": _simple(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-        "determinism": _simple(
-            read_determinism, lambda mode: torch.set_deterministic_debug_mode(int(mode))
-        ),
-        "autocast": _simple(read_autocast, write_autocast),
-        "precision": Setting(
-            lambda: (get_precision("cuda", "matmul"), get_precision("cuda", "conv")),
-            write_precision,
-            read_precision,
-        ),
-        "printing": _simple(lambda: print_options, print_options.update),
-        "sharing": _simple(
-            torch.multiprocessing.get_sharing_strategy, torch.multiprocessing.set_sharing_strategy
-        ),
-        "float errors": Setting(
-            numpy_internals.numpy_error_stamp(), lambda new, _: np.seterr(**new), np.geterr
-        ),
-        **{name: _simple(*pair) for name, pair in torch_internals.backend_flags().items()},
-    }
+def loaded_libraries() -> list[str]:
+    return [name for name in LIBRARIES if stdlib_internals.is_imported(name)]

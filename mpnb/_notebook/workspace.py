@@ -126,7 +126,7 @@ class LoadedCall:
 
     @property
     def needs_each_item(self) -> bool:
-        return bool(self._root or self._trained or self._seeded)
+        return bool(self._root or self._trained or self._seeded or generators.in_modules)
 
     def before_item(self, seed: int | None) -> Callable[..., Any]:
         for key in self._tied_names:
@@ -140,6 +140,8 @@ class LoadedCall:
         for key in self._seeded if seed is not None else ():
             if baseline := held[key].baseline:
                 generators.reseed(baseline.generators, seed, key.title)
+        for name, found in generators.in_modules.items() if seed is not None else ():
+            generators.reseed(found, seed, name)
         return function
 
     def _load_root(self) -> Any:

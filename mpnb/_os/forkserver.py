@@ -57,7 +57,7 @@ class Server:
         self._log = Handle(system.memory_file(0), 0)
         far_lifeline = self._lifeline.hand_over()
         near, far = socket.socketpair()
-        self._channel = Channel(near)
+        self._channel: Channel[Request, None] = Channel(near, whole=True)
         self._surroundings = path, variables = _surroundings()
         self._first_variables = _read_at_import()
         with far:
@@ -89,8 +89,9 @@ class Server:
     def _request(self, message: Request, handles: Sequence[Handle] = ()) -> None:
         with self._lock:
             try:
-                self._channel.send(message, handles)
-            except OSError:
+                if self._channel.socket.fileno() >= 0:
+                    self._channel.send(message, handles)
+            except ConnectionError:
                 self._channel.close()  # The server is dead; the status pipe's end tells of it.
 
     def is_alive(self) -> bool:

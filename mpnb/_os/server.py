@@ -79,7 +79,7 @@ def report_last_exits(status_pipes: dict[int, int]) -> None:
 
 
 class _Server:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel[None, Request]) -> None:
         self.channel = channel
         self.requests: deque[tuple[Request, Sequence[Handle]]] = deque()
         self.idle_imports: deque[str] = deque()

@@ -32,7 +32,7 @@ CachedFunction: Any = type(functools.cache(len))
 KINDS = (type, types.FunctionType, CachedFunction)
 
 MAIN = 0  # The token of the notebook's namespace, which is `__main__` in every process.
-_SPACE_KEY = "__mpnb_namespace__"
+SPACE_KEY = "__mpnb_namespace__"
 _GLOBAL_OPS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _STORE_OPS = {"STORE_GLOBAL", "DELETE_GLOBAL"}
 
@@ -50,6 +50,7 @@ class Space:
 
     token: int
     names: dict[str, Any]
+    module: types.ModuleType | None = None  # In a receiver: the one whose `__dict__` it is.
 
 
 @dataclass(frozen=True)
@@ -163,15 +164,18 @@ def main_namespace() -> dict[str, Any]:
 
 def space_of(function: types.FunctionType) -> int | str:
     """Where a function's globals are: a namespace's token, or an importable module's name."""
-    names = function.__globals__
+    return space_of_names(function.__globals__)
+
+
+def space_of_names(names: dict[str, Any]) -> int | str:
     if names is main_namespace():
         return MAIN
     module = sys.modules.get(names.get("__name__", ""))
     if getattr(module, "__dict__", None) is names and cloudpickle_internals.is_importable(module):
         return str(names["__name__"])
-    space = names.get(_SPACE_KEY)
+    space = names.get(SPACE_KEY)
     if space is None or space.names is not names:
-        space = names[_SPACE_KEY] = Space(_new_token(), names)
+        space = names[SPACE_KEY] = Space(_new_token(), names)
         _by_token[space.token] = space
     return int(space.token)
 
@@ -183,9 +187,16 @@ def namespace(space: int | str, name: str | None = None) -> dict[str, Any]:
         return vars(importlib.import_module(space))
     found: Space | None = _by_token.get(space)
     if found is None:
-        found = _by_token[space] = Space(space, {"__name__": name, "__builtins__": builtins})
-        found.names[_SPACE_KEY] = found
+        module = types.ModuleType("")
+        found = _by_token[space] = Space(space, vars(module), module)
+        found.names.update({"__name__": name, "__builtins__": builtins, SPACE_KEY: found})
     return found.names
+
+
+def module_of(space: int, name: str) -> types.ModuleType:
+    """A module that shares its globals with the functions that were defined in it."""
+    module: types.ModuleType = namespace(space, name)[SPACE_KEY].module
+    return module
 
 
 # Skeletons: what can't be assigned afterwards.

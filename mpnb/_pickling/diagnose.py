@@ -14,7 +14,8 @@ from typing import Any
 from mpnb._pickling.encoder import ATOMS, Encoder, Travel
 from mpnb.errors import SerializationError
 
-IN_AN_INITIALIZER = "create it in an initializer or inside the function"
+EVERYWHERE = "have each process create its own, with `%%everywhere` or `mpnb.everywhere`"
+IN_AN_INITIALIZER = "create it in an initializer, with `%%everywhere`, or inside the function"
 IN_THE_TASK = "create it in the worker, and send only what is needed to do so"
 PLAIN_DATA = "return plain data in its place"
 

@@ -1,6 +1,5 @@
 """Modules, optimizers and TorchScript, where torch's own pickling refuses or drops state."""
 
-import contextlib
 import functools
 import io
 from typing import Any
@@ -13,6 +12,7 @@ from torch.optim import Optimizer
 import mpnb._pickling.graphs
 import mpnb._pickling.tensors  # noqa: F401
 from mpnb._compat import torch_internals
+from mpnb._pickling import operators
 from mpnb._pickling.encoder import Encoder, register
 
 
@@ -62,26 +62,13 @@ def _script(archive: bytes, tensors: dict[str, torch.Tensor]) -> Any:
     return script
 
 
-def adopt_parameters(old: Any, new: Any) -> Any:
-    """`new`, but with the parameter objects of `old`, which an optimizer may hold."""
-    if isinstance(old, Module):
-        earlier = dict(old.named_parameters(remove_duplicate=False))
-        for path, parameter in list(new.named_parameters(remove_duplicate=False)):
-            owner, _, name = path.rpartition(".")
-            setattr(new.get_submodule(owner), name, adopt_parameters(earlier.get(path), parameter))
-    elif isinstance(old, torch.Tensor) and old.requires_grad and old.is_leaf:
-        with contextlib.suppress(RuntimeError):  # They are of different kinds.
-            old.data = new.data
-            return old.requires_grad_(new.requires_grad)
-    return new
-
-
 def _reduce_generator(encoder: Encoder, generator: torch.Generator) -> Any:
     is_global = generator is torch.default_generator
     return (getattr, (torch, "default_generator")) if is_global else NotImplemented
 
 
 register(torch.Generator, _reduce_generator)
+register(torch.library.CustomOpDef, operators.reduce)
 register(Module, _reduce_module)
 register(Optimizer, _reduce_optimizer)
 for _name in ("ScriptModule", "ScriptFunction"):

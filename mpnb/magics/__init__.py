@@ -1,4 +1,4 @@
-"""The IPython extension: `%mpnb`, `%%pmap`, `%%spawn` and `%%workers`."""
+"""The IPython extension: `%mpnb`, `%%pmap`, `%%spawn`, `%%workers` and `%%everywhere`."""
 
 from IPython.core.interactiveshell import InteractiveShell
 
@@ -22,6 +22,8 @@ def unload(ipython: InteractiveShell) -> None:
                 if manager.magics[kind].get(name) == magic:  # Another extension may have taken it.
                     del manager.magics[kind][name]
     from mpnb import default, widgets
+    from mpnb._notebook import preloading
 
+    preloading.stop_following()
     default.shut_down()
     widgets.detach()

@@ -99,6 +99,16 @@ def _ends_in_semicolon(source: str) -> bool:
     return code[-1] == ";"
 
 
+def assigned_at_top(body: str) -> Names:
+    """The names that a cell's outermost statements define, by which its next version is known."""
+    statements = ast.parse(body).body
+    targets = [
+        target for each in statements if isinstance(each, ast.Assign) for target in each.targets
+    ]
+    names = {target.id for target in targets if isinstance(target, ast.Name)}
+    return frozenset(names | {each.name for each in statements if isinstance(each, _SCOPES)})
+
+
 def evaluate(shell: InteractiveShell, source: str) -> Any:
     __tracebackhide__ = True
     code = compile(source, _remember(shell, source), "eval")

@@ -17,7 +17,8 @@ from IPython.core.magic_arguments import argument, magic_arguments, parse_argstr
 from IPython.display import display
 
 import mpnb  # Its names load on first use, which keeps `%load_ext` quick.
-from mpnb.magics.cells import Cell, compile_cell, evaluate
+from mpnb._compat import kernel
+from mpnb.magics.cells import Cell, assigned_at_top, compile_cell, evaluate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -167,6 +168,24 @@ class MpnbMagics(Magics):
         options = parse_argstring(self.workers, line)
         cell = compile_cell(self.shell, f"%%workers {line}", body, keep_names=True)
         return self._deliver(mpnb.default_pool().broadcast(cell.function), options.out, cell)
+
+    @magic_arguments(name="%everywhere")
+    @cell_magic
+    def everywhere(self, line: str, body: str) -> None:
+        """Run the cell now, and in every present and future worker, process, rank and loader.
+
+        Each has its own copy of what the cell makes. Running it again replaces the earlier version.
+
+            %%everywhere
+            db = sqlite3.connect("runs.db")
+        """
+        from mpnb._notebook import environment
+
+        __tracebackhide__ = True
+        parse_argstring(self.everywhere, line)
+        cell = compile_cell(self.shell, "%%everywhere", body, keep_names=True)
+        key = kernel.editor_cell_id() or assigned_at_top(body) or body
+        environment.run_everywhere(cell.function, key)
 
     def _deliver(self, results: object, name: str | None, cell: Cell | None = None) -> object:
         if name is not None:

@@ -9,7 +9,7 @@ import logging
 import os
 import pickle
 import re
-import warnings
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +17,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from mpnb._compat import cloudpickle_internals, numpy_internals, stdlib_internals, torch_internals
+from mpnb._compat import cloudpickle_internals, stdlib_internals, torch_internals
 from mpnb._pickling import regions
 from tests.support import run_script
 
 
 @pytest.mark.parametrize(
-    "module", [cloudpickle_internals, numpy_internals, stdlib_internals, torch_internals]
+    "module", [cloudpickle_internals, stdlib_internals, torch_internals]
 )
 def test_every_name_is_pinned_in_this_folder(module):
     defined = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(|:| =)", inspect.getsource(module), re.M)
@@ -73,16 +73,6 @@ def test_logging_empties_its_cache_at_each_change():
     assert "test" not in stdlib_internals.logging_cache
 
 
-def test_a_change_of_filters_shows_a_warning_again():
-    with warnings.catch_warnings(record=True) as shown:
-        warnings.simplefilter("default")
-        for changed in False, True, False:
-            warnings.warn("again", stacklevel=1)
-            if changed:
-                stdlib_internals.warning_filters_changed()
-    assert len(shown) == 2
-
-
 def test_the_life_of_a_process(tmp_path):
     source = """
         import atexit, multiprocessing, os
@@ -97,14 +87,6 @@ def test_the_life_of_a_process(tmp_path):
         os._exit(0)
     """
     assert run_script(tmp_path, source).stdout == "child Process-3:1 b'key'\n"
-
-
-def test_numpys_error_state():
-    stamp = numpy_internals.numpy_error_stamp()
-    before = stamp()
-    with np.errstate(all="raise"):
-        assert stamp() != before
-    assert stamp() == before
 
 
 @pytest.mark.skipif(not torch_internals.can_swap_memory(), reason="this torch can't swap memory")
@@ -244,23 +226,6 @@ def test_optimizers():
     assert optimizer.state[parameter]["step"] == 1
 
 
-def test_torchs_settings():
-    assert torch_internals.print_options()["precision"] == 4
-    for get, put in torch_internals.backend_flags().values():
-        before = get()
-        put(not before)
-        assert get() is not before
-        put(before)
-    probes = torch_internals.mode_probes()
-    with torch.device("meta"), torch.autocast("cpu"):
-        assert [bool(probe()) for probe in probes] == [True, True, False]
-    get, put = torch_internals.fp32_precision()
-    before = get("mkldnn", "conv")
-    put("mkldnn", "conv", "bf16")
-    assert torch.backends.mkldnn.conv.fp32_precision == "bf16"
-    put("mkldnn", "conv", before)
-
-
 def test_a_gradient_without_memory_is_recognized():
     x = torch.ones(2, requires_grad=True)
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
@@ -274,3 +239,11 @@ def test_modes_that_change_new_tensors_are_seen():
     for mode in (torch.inference_mode(), torch.device("meta"), FlopCounterMode(display=False)):
         with mode:
             assert torch_internals.modes_are_on()
+
+
+def test_a_module_is_not_imported_until_its_code_has_run(tmp_path, monkeypatch):
+    source = "from mpnb._compat import stdlib_internals; seen = stdlib_internals.is_imported('slow')"
+    (tmp_path / "slow.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not __import__("slow").seen and stdlib_internals.is_imported("slow")
+    del sys.modules["slow"]

@@ -231,3 +231,137 @@ def test_a_librarys_subclass_hook_sees_the_class(cell, write):
         class B(lib.Named): name = "b"
         assert pool.apply(lambda: (A.key, B.name)) == ("a", "b")
     """)
+
+
+VALUES = """
+    import collections, datetime, threading, types
+    import numpy as np
+    MISSING = object()
+    mixed = {"lr": 1, "start": datetime.date(2020, 1, 1), "kinds": {type({}.keys())}}
+    guarded = {"lr": 1, "inner": types.SimpleNamespace(lr=1, lock=threading.Lock())}
+    recent = collections.deque([1])
+    array = np.zeros(3)
+    large = np.zeros(10**6)
+    config = types.SimpleNamespace(lr=1)
+    lock = threading.Lock()
+    rate = 1
+    def make(n): return lambda: n
+    made = make(1)
+    def configure(n):
+        global made
+        made = make(n)
+    def default(mixed=mixed, marker=MISSING): return mixed["lr"], marker is MISSING
+    class Thing:
+        sizes = [1]
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "read"),
+    [
+        ("lib.mixed['lr'] = 5", "lib.default()"),
+        ("lib.guarded['lr'] = 5", "lib.guarded['lr']"),
+        ("inner = lib.guarded['inner']; inner.lr = 5", "lib.guarded['inner'].lr"),
+        ("lib.recent.appendleft(5)", "lib.recent"),
+        ("lib.array.fill(5)", "lib.array"),
+        ("lib.large[-1:] += 5", "lib.large.sum()"),
+        ("vars(lib.config).update(lr=1.0)", "lib.config"),
+        ("vars(lib)['rate'] = 5", "lib.rate"),
+        ("vars(lib)['extra'] = 5", "hasattr(lib, 'extra')"),
+        ("lib.Thing().sizes.append(5)", "lib.Thing.sizes"),
+        ("lib.Thing.__len__ = lambda self: 0", "bool(lib.Thing())"),
+        ("lib.make.tag = 5", "vars(lib.make)"),
+        ("lib.np = torch", "lib.np.__name__"),
+    ],
+)
+def test_any_value_follows_the_notebook_and_a_tasks_change_does_not_last(cell, write, change, read):
+    write("lib", VALUES)
+    cell(f"""
+        import lib
+        pool.resize(1)
+        def f(_=0):
+            with lib.lock: return repr({read})
+        def task(_):
+            {change}
+            return f()
+        before = f()
+        [changed] = pool.map(task, [0])
+        assert pool.map(f, [0]) == [before] != [changed]
+    """)
+    cell(f"{change}\nassert pool.map(f, [0]) == mpnb.spawn(f) == [changed]")
+
+
+def test_a_value_that_changed_before_the_first_call_follows(cell, write):
+    write("lib", VALUES + "    order = list(np.random.permutation(50))")
+    cell("import lib\nlib.configure(5)")
+    cell("assert pool.apply(lambda: (lib.made(), lib.order)) == (5, lib.order)")
+
+
+def test_a_changed_value_that_cannot_travel_says_so_when_it_is_used(cell, write):
+    write("lib", VALUES)
+    cell("%load_ext mpnb\nimport lib, threading\nlib.lock = threading.RLock()\npool.apply(lib.default)")
+    failed = cell("pool.apply(lambda: lib.lock.acquire())", check=False)
+    assert failed.error == "SerializationError" and "`lib.lock`" in failed.traceback
+
+
+def test_what_a_module_loads_lazily_is_loaded_by_each_worker(cell, write):
+    source = """
+        import socket
+        connection, table, is_ready, loads = None, {}, False, 0
+        def connect():
+            global connection, loads
+            if connection is None: connection, loads = socket.socket(), loads + 1
+            return connection.fileno() > 0, loads
+        def look_up():
+            global is_ready
+            if not is_ready: table["key"], is_ready = 1, True
+            return table["key"]
+    """
+    write("lib", source)
+    cell("import lib\npool.resize(1)\nlib.connect()")
+    cell("assert pool.map(lambda _: lib.connect(), [0]) == [pool.apply(lib.connect)] == [(True, 2)]")
+    cell("assert pool.map(lambda _: lib.look_up(), [0]) == [pool.apply(lib.look_up)] == [1]")
+
+
+def test_a_modules_generator_gives_no_two_items_the_same_draws(cell, write):
+    write("lib", "import numpy\nrng = numpy.random.default_rng(0)\ndef draw(_): return rng.random()")
+    cell("""
+        import lib
+        draws = [*pool.map(lib.draw, range(4), 1), *pool.map(lib.draw, range(4), 1)]
+        assert len(set(draws)) == 8
+        assert pool.map(lib.draw, range(4), 1, seed=1) == pool.map(lib.draw, range(4), 4, seed=1)
+        assert mpnb.spawn(lib.draw) == [lib.draw(0)]
+    """)
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        "lib = from_path('lib.py')",
+        "lib = sys.modules['lib'] = from_path('lib.py')",
+        "lib = types.ModuleType('lib'); exec(open('lib.py').read(), vars(lib))",
+        "lib = sys.modules['lib'] = types.ModuleType('lib'); exec(open('lib.py').read(), vars(lib))",
+        "zipfile.main(['-c', 'lib.zip', 'lib.py']); sys.path.insert(0, 'lib.zip'); import lib",
+    ],
+)
+def test_a_module_follows_however_it_was_loaded(cell, kernel, load):
+    (kernel.folder / "lib.py").write_text(
+        "import threading\nlock, lr = threading.Lock(), 1\ndef rate(): return lr\nclass Thing: pass"
+    )
+    cell(f"""
+        import importlib.util, os, sys, types, zipfile
+        def from_path(path):
+            spec = importlib.util.spec_from_file_location("lib", path)
+            spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+            return module
+        {load}
+        os.remove("lib.py")
+        def f(n):
+            lib.lr += n
+            return lib.rate(), lib.Thing
+    """)
+    try:
+        cell("assert pool.map(f, [1]) == [(2, lib.Thing)]")
+        cell("lib.lr = 5\nassert pool.map(f, [1]) + pool.map(f, [2]) == [(6, lib.Thing), (7, lib.Thing)]")
+    finally:
+        cell("sys.modules.pop('lib', None)\nsys.path[:] = [p for p in sys.path if p != 'lib.zip']")

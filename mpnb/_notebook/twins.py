@@ -1,0 +1,150 @@
+"""In a child: its counterpart of each object that the notebook's modules hold."""
+
+import types
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpnb._notebook import generators, places, restore, values
+from mpnb._notebook.bulk import Bulk
+from mpnb._notebook.changes import Baseline
+from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.modules import Overlay
+from mpnb._notebook.restore import Restored
+from mpnb._notebook.values import Author, Group
+from mpnb._pickling.definitions import EMPTY
+
+
+@dataclass(eq=False)
+class _Twin:
+    obj: Any
+    name: str
+    group: Group | None  # That it was made from. None once a task has spoiled it.
+    baseline: Baseline | None = None  # None if it can't change, or is set-up code's own.
+    held: list[object] = field(default_factory=list)
+
+
+_groups: dict[int, Group] = {}  # The notebook's, by the serial of each member.
+_twins: dict[int, _Twin] = {}
+_offered: dict[int, Any] = {}  # What this child's own imports have made in their places.
+_watch: values.Watch | None = None
+_claimed: set[int] = set()  # The ids of the twins' objects.
+_unseeded: list[Any] = []
+is_in_task = False  # Ranks and processes get exact copies of random generators; tasks do not.
+
+
+def expect(groups: list[Group]) -> None:
+    global _groups, _watch
+    _groups = {serial: group for group in groups for serial in group.versions}
+    for serial in _twins.keys() - _groups.keys():
+        _drop(serial)
+        _watch = None
+
+
+def _drop(serial: int) -> None:
+    if twin := _twins.pop(serial, None):
+        _claimed.discard(id(twin.obj))
+        generators.in_modules.pop(twin.name, None)
+
+
+def seed_generators() -> None:
+    if is_in_task and _unseeded:
+        generators.reseed(_unseeded, None, "")
+        _unseeded.clear()
+
+
+def version(serial: int) -> int:
+    return _groups[serial].versions[serial]
+
+
+def size(serial: int) -> int:
+    return _groups[serial].sizes.get(serial, 0)
+
+
+def stale() -> set[int]:
+    return {serial for serial, twin in _twins.items() if twin.group != _groups[serial]}
+
+
+def offer(module: types.ModuleType, overlay: Overlay) -> None:
+    for path, serial in overlay.entries.items():
+        if isinstance(serial, int) and serial not in _twins and path not in overlay.changed:
+            _offered.setdefault(serial, places.read(module, path))
+
+
+def withdraw_offers() -> None:
+    _offered.clear()
+
+
+def get(serial: int, title: str) -> Any:
+    global _watch
+    group, twin = _groups[serial], _twins.get(serial)
+    if twin and twin.group == group:
+        return twin.obj
+    _watch = None
+    code: list[object] = [Restored(payload) for payload in group.code]
+    if twin and twin.group and twin.group.versions == group.versions:  # Only its code has changed.
+        twin.group, twin.held = group, [*code, twin.held[-1]]
+        return twin.obj
+    olds = [_twins[each].obj if each in _twins else _unclaimed(each) for each in group.versions]
+    bulks: list[Bulk] = []
+    # An object that is right already stays, since anything may refer to it.
+    objects = olds if not twin and group.equals(olds) else group.load(bulks)
+    if len(objects) == 1 and _take_contents(olds[0], objects[0]):
+        objects = olds
+    for place, (each, old, obj) in enumerate(zip(group.versions, olds, objects, strict=True)):
+        baseline = None if is_immutable(obj) else Baseline(obj)
+        if old is not obj and baseline:  # A notebook's global may be another name for it.
+            for key in [key for key, held in restore.held.items() if held.value is old]:
+                restore.forget(key)
+        _drop(each)
+        _twins[each] = _Twin(obj, f"{title} {place}", group, baseline, [*code, bulks])
+        _claimed.add(id(obj))
+        if baseline and baseline.generators:
+            generators.in_modules[_twins[each].name] = baseline.generators
+            _unseeded.extend(baseline.generators)
+    return _twins[serial].obj
+
+
+def _unclaimed(serial: int) -> Any:
+    """Two places that were one at the import may have parted since."""
+    obj = _offered.get(serial, EMPTY)
+    return EMPTY if id(obj) in _claimed else obj
+
+
+def _take_contents(old: Any, new: Any) -> bool:
+    """Update a container in place, since a default argument or a closure may hold it."""
+    if type(old) is not type(new) or old is new:
+        return False
+    if type(old) is list:
+        old[:] = new
+        return True
+    if values.is_record(old):
+        old, new = vars(old), vars(new)
+    if type(old) not in (dict, set):
+        return False
+    old.clear()
+    old.update(new)
+    return True
+
+
+def review(author: Author) -> set[int]:
+    """The objects that have been changed in place, and must be loaded again."""
+    global _watch
+    if _watch and _watch.is_same():
+        return set()
+    _watch, spoiled = None, set[int]()
+    for twin in _twins.values():
+        if twin.group and twin.baseline and not twin.baseline.matches():
+            if author is Author.SETUP:
+                twin.baseline = None
+            else:
+                spoiled.update(twin.group.versions)
+    for serial in spoiled & _twins.keys():
+        _twins[serial].group = None
+    return spoiled
+
+
+def note() -> None:
+    global _watch
+    if _watch is None:
+        baselines = [twin.baseline for twin in _twins.values() if twin.baseline]
+        _watch = values.Watch([(values.plain_parts(each), each.matches) for each in baselines])

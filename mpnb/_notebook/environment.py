@@ -8,7 +8,7 @@ import functools
 import os
 import pickle
 import sys
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
 from mpnb._notebook import (
@@ -24,6 +24,7 @@ from mpnb._notebook import (
     twins,
     units,
 )
+from mpnb._notebook.preloading import Imports
 from mpnb._notebook.preloading import imports_wanted as imports_wanted
 from mpnb._notebook.survey import Payload, Survey
 from mpnb._notebook.values import Author
@@ -123,11 +124,13 @@ def pin(variables: dict[str, str]) -> None:
     setting_sync.pin(variables)
 
 
-def import_quietly(names: Iterable[str]) -> None:
+def import_quietly(wanted: Imports) -> None:
     """In an idle child: import the libraries that later calls will need."""
-    if missing := [name for name in names if name not in sys.modules]:
-        _review()
-        imports.import_quietly(missing)
+    if all(name in sys.modules for name in wanted.names):
+        return
+    _review()
+    with setting_sync.borrowing(wanted.path, dict(wanted.variables)):
+        imports.import_quietly(wanted.names)
 
 
 def apply(payload: bytes, handles: Sequence[Handle], *, setup: bool = False) -> None:

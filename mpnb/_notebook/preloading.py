@@ -1,18 +1,29 @@
 """Has the fork server and idle workers import the notebook's libraries while the user thinks."""
 
+import os
 import sys
+from typing import NamedTuple
 
 from mpnb._compat import kernel
 from mpnb._notebook import origins, remembered, statements
 from mpnb._os import forkserver, system
 from mpnb._pickling import definitions
 
-_wanted: tuple[str, ...] = ()
+
+class Imports(NamedTuple):
+    """Libraries, with the path and the variables that they had, since many read some at import."""
+
+    names: tuple[str, ...] = ()
+    path: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+_wanted = Imports()
 _is_library: dict[str, bool] = {}
 _searched: set[str] = set()  # The user's modules whose own imports are known.
 
 
-def imports_wanted() -> tuple[str, ...]:
+def imports_wanted() -> Imports:
     """The libraries that the notebook has imported so far. Any thread may ask."""
     return _wanted
 
@@ -26,8 +37,9 @@ def follow_imports(_: object = None) -> None:
         needed = _libraries_for(statements.imports())
         # Such as the module of a model that `AutoModel` has chosen.
         likely = _libraries_for(statements.modules_behind(definitions.main_namespace()))
-        if not set(_wanted).issuperset(needed + likely):
-            _wanted = tuple(dict.fromkeys([*_wanted, *needed, *likely]))
+        names = tuple(dict.fromkeys([*_wanted.names, *needed, *likely]))
+        if names != _wanted.names:
+            _wanted = Imports(names, tuple(map(str, sys.path)), tuple(os.environ.items()))
     forkserver.renew_if_outdated()
     if system.LINUX:  # Elsewhere the server can't see whether an import has made it unsafe to fork.
         forkserver.preload(needed)

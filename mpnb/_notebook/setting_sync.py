@@ -1,12 +1,13 @@
 """Reads the settings in the notebook, and keeps a child's equal to them."""
 
+import contextlib
 import operator
 import os
 import pickle
 import sys
 import types
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from mpnb._notebook import imports, places, settings, values
@@ -163,6 +164,21 @@ def pin(variables: dict[str, str]) -> None:
     os.environb.update(encoded)
     if "MPLBACKEND" in variables and "matplotlib" in sys.modules:  # The fork server imported it.
         sys.modules["matplotlib"].rcParams["backend"] = variables["MPLBACKEND"]
+
+
+@contextlib.contextmanager
+def borrowing(path: Sequence[str], variables: dict[str, str]) -> Iterator[None]:
+    """Have the notebook's present path and variables for a while, ahead of the next call."""
+    own_path, own_variables = sys.path[:], dict(os.environb)
+    sys.path[:0] = path
+    os.environ.update(variables)
+    os.environb.update(settings.pinned)
+    try:
+        yield
+    finally:
+        sys.path[:] = own_path + [entry for entry in sys.path if entry not in (*path, *own_path)]
+        os.environb.clear()
+        os.environb.update(own_variables)
 
 
 def review(author: Author, has_imported: bool) -> None:

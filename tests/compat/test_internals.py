@@ -22,9 +22,7 @@ from mpnb._pickling import regions
 from tests.support import run_script
 
 
-@pytest.mark.parametrize(
-    "module", [cloudpickle_internals, stdlib_internals, torch_internals]
-)
+@pytest.mark.parametrize("module", [cloudpickle_internals, stdlib_internals, torch_internals])
 def test_every_name_is_pinned_in_this_folder(module):
     defined = re.findall(r"^(?:def )?([a-zA-Z]\w+)(?:\(|:| =)", inspect.getsource(module), re.M)
     tests = "".join(file.read_text() for file in Path(__file__).parent.glob("*.py"))
@@ -242,7 +240,9 @@ def test_modes_that_change_new_tensors_are_seen():
 
 
 def test_a_module_is_not_imported_until_its_code_has_run(tmp_path, monkeypatch):
-    source = "from mpnb._compat import stdlib_internals; seen = stdlib_internals.is_imported('slow')"
+    source = (
+        "from mpnb._compat import stdlib_internals; seen = stdlib_internals.is_imported('slow')"
+    )
     (tmp_path / "slow.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     assert not __import__("slow").seen and stdlib_internals.is_imported("slow")

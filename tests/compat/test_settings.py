@@ -34,7 +34,9 @@ def test_torchs_tables():
     hooks = torch_state.global_hooks()
     with torch.nn.modules.module.register_module_forward_hook(print):
         assert list(hooks["_global_forward_hooks"][0]().values()) == [print]
-    assert [name for name, (get, _) in hooks.items() if get() is None] == ["_global_is_full_backward_hook"]
+    assert [name for name, (get, _) in hooks.items() if get() is None] == [
+        "_global_is_full_backward_hook"
+    ]
 
 
 def test_an_operator_can_be_taken_apart_and_made_again():

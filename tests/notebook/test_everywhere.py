@@ -66,13 +66,17 @@ def test_its_classes_are_the_notebooks_and_its_functions_see_fresh_globals(cell)
 
 
 def test_a_patch_is_made_once_in_each(cell):
-    cell("%%everywhere\nimport shlex\nold = shlex.quote\nshlex.quote = lambda text: old(text) + '!'")
+    cell(
+        "%%everywhere\nimport shlex\nold = shlex.quote\nshlex.quote = lambda text: old(text) + '!'"
+    )
     cell("assert pool.apply(lambda: shlex.quote('a')) == 'a!'\nshlex.quote = old")
 
 
 def test_an_error_is_the_real_one_and_a_cure_is_heard(cell):
     assert cell("%%everywhere\n1 / 0", check=False).error == "ZeroDivisionError"
-    cell("import os\nparent = os.getpid()\n@mpnb.everywhere\ndef set_up(): assert os.getpid() == parent")
+    cell(
+        "import os\nparent = os.getpid()\n@mpnb.everywhere\ndef set_up(): assert os.getpid() == parent"
+    )
     failed = cell("pool.apply(int)", check=False)
     assert "AssertionError" in failed.traceback and "runs everywhere" in failed.traceback
     cell("@mpnb.everywhere\ndef set_up(): pass\nassert pool.apply(int) == 0")

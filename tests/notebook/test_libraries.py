@@ -114,8 +114,18 @@ CHANGES = {
         "torch.set_flush_denormal(True)",
         "torch.set_flush_denormal(False)",
     ),
-    "a variable": ("import os", "os.getenv('TONE')", "os.environ['TONE'] = 'a'", "del os.environ['TONE']"),
-    "the directory": ("import os; home = os.getcwd()", "os.getcwd()", "os.chdir('/')", "os.chdir(home)"),
+    "a variable": (
+        "import os",
+        "os.getenv('TONE')",
+        "os.environ['TONE'] = 'a'",
+        "del os.environ['TONE']",
+    ),
+    "the directory": (
+        "import os; home = os.getcwd()",
+        "os.getcwd()",
+        "os.chdir('/')",
+        "os.chdir(home)",
+    ),
 }
 AGREE = "seen.append(f())\nassert (got := pool.map(f, range(2))) == [seen[-1]] * 2, (got, seen)"
 

@@ -299,7 +299,9 @@ def test_a_value_that_changed_before_the_first_call_follows(cell, write):
 
 def test_a_changed_value_that_cannot_travel_says_so_when_it_is_used(cell, write):
     write("lib", VALUES)
-    cell("%load_ext mpnb\nimport lib, threading\nlib.lock = threading.RLock()\npool.apply(lib.default)")
+    cell(
+        "%load_ext mpnb\nimport lib, threading\nlib.lock = threading.RLock()\npool.apply(lib.default)"
+    )
     failed = cell("pool.apply(lambda: lib.lock.acquire())", check=False)
     assert failed.error == "SerializationError" and "`lib.lock`" in failed.traceback
 
@@ -319,12 +321,16 @@ def test_what_a_module_loads_lazily_is_loaded_by_each_worker(cell, write):
     """
     write("lib", source)
     cell("import lib\npool.resize(1)\nlib.connect()")
-    cell("assert pool.map(lambda _: lib.connect(), [0]) == [pool.apply(lib.connect)] == [(True, 2)]")
+    cell(
+        "assert pool.map(lambda _: lib.connect(), [0]) == [pool.apply(lib.connect)] == [(True, 2)]"
+    )
     cell("assert pool.map(lambda _: lib.look_up(), [0]) == [pool.apply(lib.look_up)] == [1]")
 
 
 def test_a_modules_generator_gives_no_two_items_the_same_draws(cell, write):
-    write("lib", "import numpy\nrng = numpy.random.default_rng(0)\ndef draw(_): return rng.random()")
+    write(
+        "lib", "import numpy\nrng = numpy.random.default_rng(0)\ndef draw(_): return rng.random()"
+    )
     cell("""
         import lib
         draws = [*pool.map(lib.draw, range(4), 1), *pool.map(lib.draw, range(4), 1)]
@@ -362,6 +368,8 @@ def test_a_module_follows_however_it_was_loaded(cell, kernel, load):
     """)
     try:
         cell("assert pool.map(f, [1]) == [(2, lib.Thing)]")
-        cell("lib.lr = 5\nassert pool.map(f, [1]) + pool.map(f, [2]) == [(6, lib.Thing), (7, lib.Thing)]")
+        cell(
+            "lib.lr = 5\nassert pool.map(f, [1]) + pool.map(f, [2]) == [(6, lib.Thing), (7, lib.Thing)]"
+        )
     finally:
         cell("sys.modules.pop('lib', None)\nsys.path[:] = [p for p in sys.path if p != 'lib.zip']")

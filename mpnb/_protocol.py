@@ -7,6 +7,7 @@ Reading a message runs no code of the user's: their objects ride inside as bytes
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from mpnb._notebook.preloading import Imports
 from mpnb._pickling.encoder import Packed
 from mpnb._pickling.failures import Failure
 from mpnb._pickling.writeback import Changes
@@ -109,7 +110,7 @@ class Tidy(NamedTuple):
     """For an idle worker: drop these globals, and import these modules."""
 
     stale_globals: list[str]
-    imports: tuple[str, ...]
+    imports: Imports
 
 
 # From a parent to a `Process` or a rank.

@@ -64,7 +64,7 @@ class _Worker:
                     self._last_handles = ()
                     if self._call is None:
                         workspace.forget_globals(stale_globals)
-                    environment.import_quietly(imports)
+                        environment.import_quietly(imports)
                 case protocol.Initialize(payload):
                     self._initialize(payload)
                 case _:

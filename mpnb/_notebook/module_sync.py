@@ -127,7 +127,8 @@ class _Copy:
             return twins.get(serial, places.title(self.name, path))
         except Exception as error:
             problem = f"could not be unpickled ({diagnose.summarize(error)})"
-            return self._stand_in(path, problem, here, twins.version(serial) > 0)
+            is_inside = any(each[: len(path)] == path for each in self.overlay.assigned)
+            return self._stand_in(path, problem, here, is_inside or twins.version(serial) > 0)
 
     def _stand_in(self, path: Path, problem: str, here: Any, changed: bool = False) -> Any:
         """This child's own value, unless it is known to be wrong."""

@@ -1,6 +1,7 @@
 """The objects that modules and library settings hold, packed with the cell code that they use."""
 
 import argparse
+import contextlib
 import dataclasses
 import enum
 import errno
@@ -11,7 +12,7 @@ import socket
 import sys
 import types
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from mpnb._notebook import capture, origins, places, units
@@ -51,8 +52,7 @@ class Value:
         self.obj = obj
         self.serial = next(_serials)
         self.version = 0
-        self.plain_parts: list[Any] | None = None
-        self.has_tensors = False
+        self.is_lost = False  # The last try to pack it failed.
         self._pack()
 
     @staticmethod
@@ -64,34 +64,36 @@ class Value:
             value.refresh()
         return value
 
-    def _pack(self, only_code: bool = False) -> None:
-        try:
-            self.unit: Unit = self.unit if only_code else Unit(self.obj, {})
-            needed = self.unit.definitions
-            self.code = (
-                capture.capture_definitions(needed, optional=bool, remember=True)
-                if needed
-                else None
-            )
-            if self.unit.mutable and not only_code:
-                self._look_inside()
-        except Exception as error:
-            _by_id.pop(id(self.obj), None)
-            if isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.EMFILE:
-                raise
-            kind = type(self.obj).__qualname__
-            raise Unsendable(
-                f"is a `{kind}` that can't be sent ({diagnose.summarize(error)})"
-            ) from None
-
-    def _look_inside(self) -> None:
-        self.plain_parts, self.has_tensors = None, True
-        if not self.unit.snapshots:
+    def _pack(self) -> None:
+        with self._as_unsendable():
+            self.unit = _unit_of([self.obj])
+        self._pack_code()
+        self.plain_parts: list[Any] | None = None
+        self.has_tensors = bool(self.unit.snapshots)
+        if self.unit.mutable and not self.has_tensors:
             baseline = Baseline(self.obj)
-            if any(isinstance(part, socket.socket) for part in baseline.parts):
-                raise pickle.PicklingError("all workers would talk over its one socket")
             self.plain_parts = plain_parts(baseline)
             self.has_tensors = bool(baseline.private_tensors())
+            with self._as_unsendable():
+                if any(isinstance(part, socket.socket) for part in baseline.parts):
+                    raise pickle.PicklingError("all workers would talk over its one socket")
+
+    def _pack_code(self) -> None:
+        self.code: capture.Capture | None = None
+        if needed := self.unit.definitions:
+            with self._as_unsendable():
+                self.code = capture.capture_definitions(needed, optional=bool, remember=True)
+
+    @contextlib.contextmanager
+    def _as_unsendable(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.is_lost = True
+            if isinstance(error, MemoryError) or getattr(error, "errno", 0) == errno.EMFILE:
+                raise
+            kind, cause = type(self.obj).__qualname__, diagnose.summarize(error)
+            raise Unsendable(f"is a `{kind}` that can't be sent ({cause})") from None
 
     def matches(self) -> bool:
         return self.unit.matches(self.obj)
@@ -103,11 +105,11 @@ class Value:
         return self.code is None or self.code.is_current()
 
     def refresh(self) -> None:
-        if not self.unit.matches(self.obj):
-            self.version += 1
+        if self.is_lost or not self.unit.matches(self.obj):
+            self.version, self.is_lost = self.version + 1, False
             self._pack()
         elif not self.has_current_code():
-            self._pack(only_code=True)
+            self._pack_code()
 
 
 def is_record(obj: object) -> bool:
@@ -130,7 +132,7 @@ def is_record(obj: object) -> bool:
 
 def plain_parts(baseline: Baseline) -> list[Any] | None:
     """Its mutable parts, if it is small and they are all built-in containers and records."""
-    if baseline.nbytes >= _INLINE_BELOW or baseline.generators or not baseline.is_known:
+    if baseline.pickle_bytes >= _INLINE_BELOW or baseline.generators or not baseline.is_known:
         return None
     is_plain = all(type(part) in (dict, list, set) or is_record(part) for part in baseline.parts)
     return baseline.parts if is_plain else None
@@ -177,7 +179,7 @@ class Group(NamedTuple):
 
 
 def _unit_of(objects: list[Any]) -> Unit:
-    return Unit(objects if len(objects) > 1 else objects[0], {})
+    return Unit(objects if len(objects) > 1 else objects[0], {"own_cuda": True})
 
 
 class PackedGroup:

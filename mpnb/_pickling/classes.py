@@ -7,6 +7,7 @@ class's attributes and in the notebook's globals. A library's does run, as it ma
 import abc
 import contextlib
 import enum
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -27,6 +28,26 @@ _VIRTUAL_SUBCLASSES, _MEMBERS = "_abc_impl", "__members__"
 def is_dynamic(cls: type) -> bool:
     """Whether a class can't be imported, and can be rebuilt. An immutable one is written in C."""
     return not cls.__flags__ & _IMMUTABLE and not cloudpickle_internals.is_importable(cls)
+
+
+def reduce_static(cls: type) -> Any:
+    """A class that is written in C may have no name to be imported by, like `type({}.keys())`."""
+    if cloudpickle_internals.is_importable(cls):
+        return NotImplemented
+    return _find_static, (cls.__module__, cls.__qualname__)
+
+
+@functools.cache
+def _find_static(module: str, name: str) -> type:
+    with contextlib.suppress(ImportError):
+        __import__(module)
+    found: list[type] = [object]
+    for cls in found:  # It grows.
+        if cls.__flags__ & _IMMUTABLE:
+            if (cls.__module__, cls.__qualname__) == (module, name):
+                return cls
+            found += type.__subclasses__(cls)
+    raise TypeError(f"the class `{module}.{name}` does not exist in this process")
 
 
 def skeleton(cls: type) -> tuple[Callable[..., type], tuple[Any, ...]]:

@@ -204,6 +204,8 @@ def register(kind: type, reducer: Reducer) -> None:
 
 def _reduce_definition(encoder: Encoder, obj: Any) -> Any:
     if not definitions.is_definition(obj):
+        if isinstance(obj, type):
+            return classes.reduce_static(obj)
         return cloudpickle.Pickler.reducer_override(encoder, obj)
     token = definitions.token_of(obj)
     encoder.definitions[token] = obj

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mpnb import _protocol as protocol
 from mpnb._notebook.code import Code
+from mpnb._notebook.preloading import Imports
 from mpnb._pool import items
 from mpnb._pool.job import Job
 from mpnb._pool.work import Batch
@@ -28,7 +29,7 @@ class Worker:
         self.open_calls: deque[OpenCall] = deque()  # Until it says that they have ended.
         self.stale_globals: list[str] = []
         self._size = protocol.Resize(child.profile.count, child.profile.threads)
-        self._imports: tuple[str, ...] = ()
+        self._imports = Imports()
         self._is_tidy = True
         child.send_environment(initializer.environment)
         payload = initializer.payload if has_initializer else None
@@ -80,10 +81,11 @@ class Worker:
             self.job, self._is_tidy = None, False
             self.child.send(protocol.EndCall())
 
-    def tidy(self, imports: tuple[str, ...]) -> None:
+    def tidy(self, imports: Imports) -> None:
         """Have an idle worker let go of memory, and catch up with the notebook's imports."""
         if self.stale_globals or imports != self._imports or not self._is_tidy:
-            self.child.send(
-                protocol.Tidy(self.stale_globals, imports if imports != self._imports else ())
-            )
+            new = imports if imports != self._imports else Imports()
+            if self.child.where:  # Another host gets none of the notebook's variables.
+                new = Imports(new.names)
+            self.child.send(protocol.Tidy(self.stale_globals, new))
             self.stale_globals, self._imports, self._is_tidy = [], imports, True

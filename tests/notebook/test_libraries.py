@@ -61,10 +61,10 @@ CHANGES = {
         "decimal.setcontext(decimal.Context())",
     ),
     "copyreg": (
-        "import copy, copyreg, fractions",
-        "copy.copy(range(2).__iter__()).__class__",
-        "copyreg.pickle(type(iter(range(2))), lambda _: (int, ()))",
-        "copyreg.dispatch_table.pop(type(iter(range(2))))",
+        "import copy, copyreg, string",
+        "type(copy.copy(string.Formatter()))",
+        "copyreg.pickle(string.Formatter, lambda _: (int, ()))",
+        "copyreg.dispatch_table.pop(string.Formatter)",
     ),
     "NumPy": (
         "pass",

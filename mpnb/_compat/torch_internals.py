@@ -4,7 +4,6 @@ import functools
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 

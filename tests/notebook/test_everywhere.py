@@ -30,14 +30,15 @@ def test_every_kind_of_child_has_its_own(cell):
     cell("""
         answer = 0  # Too late to matter, for a new worker as for an old one.
         assert ask() == 42
-        assert pool.map(ask, range(2)) == pool.broadcast(ask) == mpnb.spawn(ask, nprocs=2) == [42] * 2
+        assert pool.map(ask, range(2)) == pool.broadcast(ask) == [42] * 2
+        assert mpnb.spawn(ask, nprocs=2) == [42] * 2
         pool.restart()
         assert pool.apply(lambda: (ask(), answer)) == (42, 0)
         process = mpnb.Process(target=lambda: os._exit(ask()))
         process.start(); process.join()
         assert process.exitcode == 42
-        context = mpnb.get_context()
-        loader = torch.utils.data.DataLoader([0], collate_fn=ask, num_workers=1, multiprocessing_context=context)
+        workers = dict(num_workers=1, multiprocessing_context=mpnb.get_context())
+        loader = torch.utils.data.DataLoader([0], collate_fn=ask, **workers)
         assert list(loader) == [42]
     """)
 
@@ -74,9 +75,7 @@ def test_a_patch_is_made_once_in_each(cell):
 
 def test_an_error_is_the_real_one_and_a_cure_is_heard(cell):
     assert cell("%%everywhere\n1 / 0", check=False).error == "ZeroDivisionError"
-    cell(
-        "import os\nparent = os.getpid()\n@mpnb.everywhere\ndef set_up(): assert os.getpid() == parent"
-    )
+    cell("import os\nme = os.getpid()\n@mpnb.everywhere\ndef set_up(): assert os.getpid() == me")
     failed = cell("pool.apply(int)", check=False)
     assert "AssertionError" in failed.traceback and "runs everywhere" in failed.traceback
     cell("@mpnb.everywhere\ndef set_up(): pass\nassert pool.apply(int) == 0")

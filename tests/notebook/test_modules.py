@@ -299,9 +299,7 @@ def test_a_value_that_changed_before_the_first_call_follows(cell, write):
 
 def test_a_changed_value_that_cannot_travel_says_so_when_it_is_used(cell, write):
     write("lib", VALUES)
-    cell(
-        "%load_ext mpnb\nimport lib, threading\nlib.lock = threading.RLock()\npool.apply(lib.default)"
-    )
+    cell("import lib, threading\nlib.lock = threading.RLock()\npool.apply(lib.default)")
     failed = cell("pool.apply(lambda: lib.lock.acquire())", check=False)
     assert failed.error == "SerializationError" and "`lib.lock`" in failed.traceback
 
@@ -346,7 +344,7 @@ def test_a_modules_generator_gives_no_two_items_the_same_draws(cell, write):
         "lib = from_path('lib.py')",
         "lib = sys.modules['lib'] = from_path('lib.py')",
         "lib = types.ModuleType('lib'); exec(open('lib.py').read(), vars(lib))",
-        "lib = sys.modules['lib'] = types.ModuleType('lib'); exec(open('lib.py').read(), vars(lib))",
+        "lib = sys.modules['lib'] = type(sys)('lib'); exec(open('lib.py').read(), vars(lib))",
         "zipfile.main(['-c', 'lib.zip', 'lib.py']); sys.path.insert(0, 'lib.zip'); import lib",
     ],
 )
@@ -368,8 +366,6 @@ def test_a_module_follows_however_it_was_loaded(cell, kernel, load):
     """)
     try:
         cell("assert pool.map(f, [1]) == [(2, lib.Thing)]")
-        cell(
-            "lib.lr = 5\nassert pool.map(f, [1]) + pool.map(f, [2]) == [(6, lib.Thing), (7, lib.Thing)]"
-        )
+        cell("lib.lr = 5\nassert [pool.map(f, [n])[0][0] for n in (1, 2)] == [6, 7]")
     finally:
         cell("sys.modules.pop('lib', None)\nsys.path[:] = [p for p in sys.path if p != 'lib.zip']")

@@ -119,13 +119,17 @@ def path_to(obj: object, target: object) -> str:
         deeper = []
         for path, each in level:
             if each is target:
-                return _MODULE_PART.sub(r".\1", path)
+                return _MODULE_PART.sub(_as_written, path)
             for step, child in _children(each):
                 if id(child) not in seen:
                     seen[id(child)] = child
                     deeper.append((path + step, child))
         level = deeper
     return ""
+
+
+def _as_written(part: re.Match[str]) -> str:
+    return f"[{part[1]}]" if part[1].isdigit() else f".{part[1]}"
 
 
 def _fails(obj: object) -> bool:

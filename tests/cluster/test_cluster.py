@@ -1,6 +1,5 @@
 """What is particular to a cluster. The pool's own tests run on this transport too."""
 
-import copy
 import os
 import platform
 import signal
@@ -228,34 +227,11 @@ def through_numpy(tensor):
 
 @pytest.mark.parametrize("size", [3, MIB])
 @pytest.mark.parametrize("write", [torch.Tensor.zero_, through_data, through_numpy])
-def test_a_write_to_a_tensor_argument_fails(pool, write, size):
-    tensor = torch.ones(size)
-    with pytest.raises(mpnb.SerializationError, match=r"wrote in place.*clone"):
-        pool.apply(lambda box: write(box["tensor"]), ({"tensor": tensor},))
-    assert pool.apply(torch.sum, (tensor,)) == size == tensor.sum()
-    assert not tensor.is_shared()
-
-
-def test_only_the_item_that_writes_fails(pool):
-    def task(index, row):
-        return float(row.add_(1).sum() if index == 150 else row.sum())
-
-    results = pool.starmap(task, enumerate(torch.ones(200, 2)), return_exceptions=True)
-    assert isinstance(results.pop(150), mpnb.SerializationError)
-    assert results == [2.0] * 199
-
-
-def test_training_a_model_argument_fails_and_training_its_copy_works(pool):
-    def train(model):
-        model(torch.ones(2)).sum().backward()
-        torch.optim.SGD(model.parameters(), lr=1).step()
-        return model
-
-    model = torch.nn.Linear(2, 1)
-    with pytest.raises(mpnb.SerializationError, match="deepcopy"):
-        pool.apply(train, (model,))
-    trained = pool.apply(lambda model: train(copy.deepcopy(model)), (model,))
-    assert torch.equal(trained.bias, model.bias - 1)
+def test_a_write_to_a_tensor_argument_comes_back(pool, write, size):
+    tensor, expected = torch.ones(size), torch.ones(size)
+    write(expected)
+    pool.apply(lambda box: write(box["tensor"]), ({"tensor": tensor},))
+    assert tensor.equal(expected) and not tensor.is_shared()
 
 
 def test_arrays_and_globals_are_private_copies_as_on_one_machine(pool):
@@ -294,16 +270,6 @@ def test_a_refusal_names_the_global_and_its_advice_works(notebook):
     refused = notebook.run("pool.apply(total)", check=False)
     assert "the global `table` is or holds a Tensor in shared memory" in refused.traceback
     assert notebook.run("table = copy.deepcopy(table); pool.apply(total)").result == "tensor(3.)"
-
-
-def test_an_argument_that_a_local_pool_has_shared_goes_as_a_value(pool):
-    tensor = torch.ones(4)
-    with mpnb.Pool(1) as local:
-        local.apply(torch.Tensor.mul_, (tensor, 2))
-    assert tensor.is_shared()
-    assert pool.apply(torch.sum, (tensor,)) == 8
-    with pytest.raises(mpnb.SerializationError, match="wrote in place"):
-        pool.apply(torch.Tensor.zero_, (tensor,))
 
 
 def test_a_result_that_is_shared_on_its_host_arrives_as_a_copy(notebook):

@@ -82,7 +82,7 @@ def test_two_items_that_change_different_bytes_of_one_element_conflict():
     def write(item):
         item[0][0].bias.data.view(torch.uint8)[item[1]] = 1
 
-    with pytest.raises(mpnb.WriteConflict, match=r"\[0\]\.0\.bias.*deepcopy.*mpnb\.share"):
+    with pytest.raises(mpnb.WriteConflict, match=r"\[0\]\[0\]\.bias.*deepcopy.*mpnb\.share"):
         Job().run(write, [(model, 0), (model, 3)])
     assert model[0].bias.item() == 0
 

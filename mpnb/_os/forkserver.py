@@ -16,6 +16,9 @@ from mpnb._os.channel import Channel
 from mpnb._os.handles import Handle
 from mpnb._os.server import Fork, Import, Request, Surroundings
 
+# Objective-C and Metal don't survive a fork, and any import may have used them.
+FRESH_CHILDREN = sys.platform == "darwin"
+
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # With the last, a library that asks whether CUDA is available does not initialize it.
 _OWN_VARIABLES = dict.fromkeys((*THREAD_VARIABLES, "PYTORCH_NVML_BASED_CUDA_CHECK"), "1")
@@ -76,7 +79,7 @@ class Server:
         if self._surroundings != (now := _surroundings()):
             self._surroundings = now
             self._request(now)
-        for request in imports:
+        for request in () if FRESH_CHILDREN else imports:
             self._request(request)
 
     def fork(self, entry: str, status: Handle, lifeline: Lifeline, *handles: Handle) -> None:
@@ -84,7 +87,7 @@ class Server:
 
         Hold the handles until then: macOS empties a socket that only a message refers to.
         """
-        self._request(Fork(entry), [status, lifeline.hand_over(), *handles])
+        self._request(Fork(entry, FRESH_CHILDREN), [status, lifeline.hand_over(), *handles])
 
     def _request(self, message: Request, handles: Sequence[Handle] = ()) -> None:
         with self._lock:

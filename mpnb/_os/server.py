@@ -5,6 +5,7 @@ before each import that might leave one, and if that happens the standby serves 
 """
 
 import contextlib
+import functools
 import gc
 import importlib
 import os
@@ -32,6 +33,7 @@ class Fork(NamedTuple):
     """Its handles are a status pipe, a lifeline, and those that `entry` is called with."""
 
     entry: str
+    fresh: bool  # Whether the child becomes a new interpreter before it runs `entry`.
 
 
 class Import(NamedTuple):
@@ -67,6 +69,20 @@ def main(socket_fd: int, lifeline: int) -> None:
     os.close(lifeline)
     gc.enable()
     child()
+
+
+def _start_afresh(entry: str, lifeline: Handle, handles: list[Handle]) -> NoReturn:
+    descriptors = [each.fd for each in (lifeline, *handles)]
+    for fd in descriptors:
+        os.set_inheritable(fd, True)
+    os.execv(sys.executable, command(sys.path, "run_fresh_child", entry, *descriptors))
+
+
+def run_fresh_child(entry: str, lifeline: int, *descriptors: int) -> None:
+    for fd in (lifeline, *descriptors):
+        os.set_inheritable(fd, False)
+    system.die_with(lifeline)
+    pkgutil.resolve_name(entry)([Handle(fd) for fd in descriptors])
 
 
 def report_last_exits(status_pipes: dict[int, int]) -> None:
@@ -120,6 +136,8 @@ class _Server:
 
     def _handle(self, request: Request, handles: Sequence[Handle]) -> Callable[[], None] | None:
         match request:
+            case Fork(entry, fresh=True):
+                return self._fork(functools.partial(_start_afresh, entry, handles[1]), *handles)
             case Fork(entry):
                 return self._fork(pkgutil.resolve_name(entry), *handles)
             case Surroundings(path, variables):

@@ -8,12 +8,14 @@ from multiprocessing import set_start_method as standard_set_start_method
 from multiprocessing.context import BaseContext
 from typing import Any
 
+import torch.multiprocessing
 from torch.multiprocessing import start_processes as torch_start_processes
 
 import mpnb.launch
 import mpnb.pool
 from mpnb._compat import multiprocessing_takeover
-from mpnb._takeover import fallback
+from mpnb._notebook import message
+from mpnb._takeover import fallback, patching
 from mpnb.errors import SerializationError
 from mpnb.processes import context, locks, process
 
@@ -66,6 +68,18 @@ def get_context(method: str | None = None) -> BaseContext:
         chosen = multiprocessing.get_start_method(allow_none=True)
         method = chosen or multiprocessing.get_all_start_methods()[0]
     return _CONTEXTS.get(method) or standard_get_context(method)
+
+
+def set_up_child() -> None:
+    """A child's own children are quickest as forks, but other methods must see cell code too."""
+
+    def get_context_in_child(method: str | None = None) -> BaseContext:
+        return standard_get_context(method) if method in (None, "fork") else get_context(method)
+
+    if message.is_child:
+        stand_in = patching.StandIn("multiprocessing:get_context", get_context_in_child)
+        for module in (multiprocessing, torch.multiprocessing):
+            vars(module)["get_context"] = stand_in
 
 
 def set_start_method(method: str | None, force: bool = False) -> None:

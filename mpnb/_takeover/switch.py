@@ -9,6 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from mpnb import server
 from mpnb._compat import multiprocessing_takeover
+from mpnb._notebook import everywhere
 from mpnb._takeover import executor, patching, standard
 
 _undo = contextlib.ExitStack()
@@ -29,6 +30,8 @@ def install() -> None:
         patching.replace_class(multiprocessing.pool.Pool, standard.Pool, "context", _undo)
         patching.replace_class(ProcessPoolExecutor, executor.Executor, "mp_context", _undo)
         multiprocessing_takeover.start_processes_with(standard.launch, _undo)
+        everywhere.register(standard.set_up_child, install)
+        _undo.callback(everywhere.registered.pop, install)
         if importlib.util.find_spec("joblib"):
             from mpnb._takeover import joblib_backend
 

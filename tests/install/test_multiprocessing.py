@@ -167,7 +167,7 @@ def test_gymnasium(notebook):
     )
 
 
-def test_a_child_has_the_standard_names_and_sees_cell_code(notebook):
+def test_a_child_forks_its_own_children(notebook):
     notebook.run(
         """
         import multiprocessing as mp
@@ -185,6 +185,23 @@ def test_a_child_has_the_standard_names_and_sees_cell_code(notebook):
         child.start()
         assert answers.get(timeout=50) == [child.pid]
         child.join()
+        """
+    )
+
+
+def test_a_child_may_ask_for_spawn(notebook):
+    notebook.run(
+        """
+        import multiprocessing as mp
+
+        def outer():
+            child = mp.get_context("spawn").Process(target=lambda: os._exit(3 + on_mpnb()))
+            child.start()
+            child.join()
+            return child.exitcode
+
+        with mp.Pool(1) as pool:
+            assert pool.apply(outer) == 4
         """
     )
 

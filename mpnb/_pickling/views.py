@@ -93,6 +93,8 @@ def _shared_memory(encoder: Encoder, storage: UntypedStorage, tensor: Tensor | N
     if encoder.by_value:
         return None
     moved = storages.share(storage, tensor) if encoder.travel is Travel.SENT else None
+    if not moved and storage.resizable() and not storage.is_shared():  # The usual case.
+        return None
     block = moved or storages.shared_block(storage)
     if block:
         encoder.carry(block.handle)

@@ -68,7 +68,7 @@ def _reduce_generator(encoder: Encoder, generator: torch.Generator) -> Any:
 
 
 register(torch.Generator, _reduce_generator)
-register(torch.library.CustomOpDef, operators.reduce)
+register(torch.library.CustomOpDef, operators.reduce)  # type: ignore[attr-defined]
 register(Module, _reduce_module)
 register(Optimizer, _reduce_optimizer)
 for _name in ("ScriptModule", "ScriptFunction"):

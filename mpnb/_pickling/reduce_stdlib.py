@@ -120,7 +120,7 @@ def _reduce_context_variable(variable: "contextvars.ContextVar[Any]") -> Any:
 
 
 def _make_context_variable(name: str, default: dict[str, Any], values: list[Any]) -> Any:
-    variable = contextvars.ContextVar(name, **default)
+    variable: contextvars.ContextVar[Any] = contextvars.ContextVar(name, **default)
     for value in values:
         variable.set(value)
     return variable

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from mpnb import _checks, widgets
 from mpnb._cluster import transport_for
-from mpnb._pool.engine import Engine, Settings
+from mpnb._pool.engine import Engine
 from mpnb._pool.iterator import IMapIterator
 from mpnb._pool.options import Keywords, MapKeywords, options_from
 from mpnb._pool.results import AsyncResult, Callback
 from mpnb._pool.submit import Submitter
+from mpnb._pool.worker_group import Settings
 from mpnb._runtime.supervisor import draw_seed
 from mpnb.status import Status
 

@@ -12,6 +12,7 @@ from mpnb._os import record
 from mpnb._os.handles import Handle
 from mpnb._pickling import common_parts, diagnose, regions, writeback
 from mpnb._pickling.encoder import Encoder
+from mpnb._pickling.plain import records_from
 from mpnb._protocol import Notice, PackedItem, RunBatch
 
 
@@ -55,6 +56,12 @@ class Call:
         self._extras: set[int] = set()
         self._common: tuple[int, Common] | None = None
         self._was_seeded = False
+
+    def with_records(self, batch: RunBatch, handles: Sequence[Handle]) -> RunBatch:
+        if batch.record_class is None:
+            return batch
+        kind, _, _ = self._load(batch.record_class, batch, handles)
+        return batch._replace(items=records_from(kind, batch.items))
 
     def runner(self, batch: RunBatch, handles: Sequence[Handle]) -> tuple[Callable[..., Any], bool]:
         """What to call on each item, and whether to spread the item over its arguments."""

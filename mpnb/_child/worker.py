@@ -94,7 +94,15 @@ class _Worker:
         position[record.BATCH] = batch.id
         if len(batch.items) > 1 and self._control.ident is None:  # One item is never preempted.
             self._control.start()
-        run, call = BatchRun(self._link, batch, self._encoder), self._load_call()
+        call: Call | BaseException
+        try:
+            call = self._load_call()
+            batch = call.with_records(batch, handles)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            call = diagnose.unloadable("the function", error)
+        run = BatchRun(self._link, batch, self._encoder)
         position[record.POSITION] = batch.first - 1
         with self._lock:
             self._run = run
@@ -108,19 +116,12 @@ class _Worker:
             run.refuse(call)
         self._run = None
 
-    def _load_call(self) -> Call | BaseException:
+    def _load_call(self) -> Call:
         if self._call is None:
             assert self._announced
             (payload, is_setup), handles = self._announced
-            try:
-                environment.apply(*self._environment, setup=is_setup)
-                self._call = Call(
-                    self._link, workspace.LoadedCall(payload, setup=is_setup), handles
-                )
-            except KeyboardInterrupt:
-                raise
-            except BaseException as error:
-                return diagnose.unloadable("the function", error)
+            environment.apply(*self._environment, setup=is_setup)
+            self._call = Call(self._link, workspace.LoadedCall(payload, setup=is_setup), handles)
         return self._call
 
     def _end_call(self) -> None:

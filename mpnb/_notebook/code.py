@@ -163,14 +163,12 @@ class CodeCache:
         code = self._recent[key] = Code(function, captured, around, payload)
         return code
 
-    def extra_for(
-        self, code: Code, needed: dict[int, Any], *, recheck: bool = False
-    ) -> Extra | None:
+    def extra_for(self, code: Code, needed: dict[int, Any]) -> Extra | None:
         tokens = frozenset(needed.keys() - code.captured.definitions.keys())
         if not tokens:
             return None
         extra = code.extras.get(tokens)
-        if extra is None or ((recheck or not extra.is_checked) and not extra.captured.is_current()):
+        if extra is None or not (extra.is_checked or extra.captured.is_current()):
             captured = capture.capture_definitions(
                 needed,
                 beside=code.captured,

@@ -5,6 +5,8 @@ code. A list or dict is copied first, so that it is neither changed later nor sh
 """
 
 import copy
+import copyreg
+import dataclasses
 import itertools
 import pickle
 import sys
@@ -19,6 +21,10 @@ SCALARS = set(ATOMS)  # `arrays` adds NumPy's numbers.
 _CONTAINERS = frozenset({tuple, list, dict})
 _MAX_PARTS = 64  # Looking through more takes longer than packing them.
 _MAX_DEPTH = 8
+_HOOKS = (
+    *("__new__", "__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"),
+    *("__getnewargs__", "__getnewargs_ex__", "__del__"),
+)
 _joined = itertools.chain.from_iterable
 
 
@@ -73,6 +79,25 @@ def all_plain(values: Sequence[Any]) -> bool:
         dicts = [each for each in level if type(each) is dict] if dict in kinds else ()
         level = [*_joined(level), *_joined(map(dict.values, dicts))]
     return False
+
+
+def fields_of_records(values: Sequence[Any]) -> list[dict[str, Any]] | None:
+    """The attributes of instances of one dataclass, if those are all that a pickle would hold."""
+    kind = type(values[0]) if isinstance(values, list) and values else None
+    if kind is None or not dataclasses.is_dataclass(kind) or len(_kinds(values)) > 1:
+        return None
+    is_usual = all(getattr(kind, name, None) is getattr(object, name, None) for name in _HOOKS)
+    if not is_usual or type(kind) is not type or kind in copyreg.dispatch_table:
+        return None
+    fields = list(map(vars, values))
+    return fields if all_plain(fields) else None
+
+
+def records_from(kind: type, fields: Sequence[dict[str, Any]]) -> list[Any]:
+    records: list[Any] = list(map(object.__new__, itertools.repeat(kind, len(fields))))
+    for record, attributes in zip(records, fields, strict=True):
+        object.__setattr__(record, "__dict__", attributes)
+    return records
 
 
 def _kinds(values: Sequence[Any]) -> set[type]:

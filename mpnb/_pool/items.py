@@ -53,14 +53,11 @@ class _Common(NamedTuple):
 class Packer:
     """Used by one thread at a time. `steady` says that nothing changes between two items."""
 
-    def __init__(
-        self, cache: CodeCache, transport: Transport, code: Code, steady: bool, recheck: bool
-    ) -> None:
+    def __init__(self, cache: CodeCache, transport: Transport, code: Code, steady: bool) -> None:
         self._cache = cache
         self._transport = transport
-        self._code = code
+        self.code = code
         self._steady = steady
-        self._recheck = recheck  # Whether each item sees the notebook's definitions afresh.
         self._encoder: Encoder | None = None
         self._common: _Common | None = None
         self._last_parts: list[Any] = []
@@ -89,7 +86,7 @@ class Packer:
             originals, extra = encoder.take_originals(), None
             if encoder.definitions:
                 needed = dict(encoder.definitions)
-                extra = self._cache.extra_for(self._code, needed, recheck=self._recheck)
+                extra = self._cache.extra_for(self.code, needed)
             handles, snapshots = list(encoder.handles.values()), encoder.snapshots[:]
         except KeyboardInterrupt:
             raise
@@ -149,24 +146,25 @@ class Shipment(NamedTuple):
     """The fields of a `RunBatch` that come from its items, and the handles that go with it."""
 
     wires: Sequence[Any]
-    any_packed: bool = False
-    extras: dict[int, bytes] = {}  # noqa: RUF012
-    commons: dict[int, PackedItem] = {}  # noqa: RUF012
-    handles: Sequence[Handle] = ()
+    any_packed: bool
+    extras: dict[int, bytes]
+    commons: dict[int, PackedItem]
+    handles: list[Handle]
 
 
-def ship(items: Sequence[Any]) -> Shipment:
+def ship(items: Sequence[Any], any_packed: bool, record_class: Item | None) -> Shipment:
     """The wire form of items that are each plain or packed."""
-    packed = [item for item in items if type(item) is Item]
-    if not packed:
-        return Shipment(items)
+    packed = [item for item in items if type(item) is Item] if any_packed else []
+    if not (packed or record_class):
+        return Shipment(items, False, {}, {}, [])
+    wires = [item.wire if type(item) is Item else item for item in items] if packed else items
     commons = {item.wire.common: item.common for item in packed if item.wire.common and item.common}
-    packed += commons.values()
+    packed += [record_class] if record_class else commons.values()
     extras = {item.extra.id: item.extra for item in packed if item.extra}
     holders: list[Item | Extra] = [*packed, *extras.values()]
     return Shipment(
-        [item.wire if type(item) is Item else item for item in items],
-        True,
+        wires,
+        wires is not items,
         {number: extra.payload for number, extra in extras.items()},
         {number: common.wire for number, common in commons.items()},
         list(dict.fromkeys(handle for each in holders for handle in each.handles)),

@@ -11,19 +11,19 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from mpnb._notebook.code import Code
 from mpnb._os.handles import Handle
-from mpnb._pickling import diagnose, failures
+from mpnb._pickling import diagnose
 from mpnb._pickling.writeback import Writes
 from mpnb._pool import items
 from mpnb._pool.backlog import Backlog
-from mpnb._pool.items import Item
+from mpnb._pool.items import Item, Packer
+from mpnb._pool.opening import Errors, Failed, Opener
 from mpnb._pool.options import Options
 from mpnb._pool.scheduler import Scheduler
 from mpnb._pool.work import Work
-from mpnb._protocol import Raised, Results, Returned, Style
-from mpnb._runtime import driver, outcomes
-from mpnb._runtime.arguments import Call, abridge
+from mpnb._protocol import Results, Style
+from mpnb._runtime import driver
+from mpnb._runtime.arguments import Call
 from mpnb._runtime.lanes import Lane
 from mpnb._runtime.ledger import JobRecord, Ledger, Run
 from mpnb._runtime.route import Route
@@ -32,7 +32,6 @@ from mpnb.errors import CancelledError, WriteConflict
 from mpnb.status import Status
 
 _INTERRUPT_SECONDS = 0.6  # For finished items to arrive. The prompt must be back within a second.
-_HEAVY_BYTES = 1024  # The ledger abridges plain items that are larger.
 
 
 class Sink(Protocol):
@@ -72,7 +71,7 @@ class Job(Work):
     def __init__(
         self,
         host: Host,
-        code: Code,
+        packer: Packer,
         style: Style,
         options: Options,
         record: JobRecord,
@@ -80,7 +79,8 @@ class Job(Work):
         sink: Sink,
     ) -> None:
         super().__init__(options.chunksize, options.timeout, options.retries)
-        self.host, self.code, self.style, self.options = host, code, style, options
+        self.host, self.packer, self.code = host, packer, packer.code
+        self.style, self.options = style, options
         self.record, self.route, self.sink = record, route, sink
         self.driver = driver.current()
         self.seed_of: Callable[[int], tuple[int, ...]] | None = None  # By the item's index.
@@ -89,6 +89,7 @@ class Job(Work):
         self.result_bytes = 0  # Of a recent item.
         # The source's side. It may write these in any thread, and then has `feed` called.
         self.items = Backlog()
+        self.record_class: Item | None = None  # If the items stand for instances of a dataclass.
         self.is_complete = False  # No more items are sure to come.
         self.source_error: BaseException | None = None  # Raised after the last item.
         self._length: int | None = None  # Known once `feed` has seen that it is complete.
@@ -105,7 +106,7 @@ class Job(Work):
             self.changed.wait_until(lambda: self.stopped and self.is_idle(), _INTERRUPT_SECONDS)
 
     def label(self, index: int) -> str:
-        label = _label_of(self._item(index))
+        label = next(iter(self.items.labels(index, index + 1)), None)
         if self.style != "apply":
             return diagnose.short_repr(label)
         args, kwargs = label if type(label) is Call else (label if type(label) is tuple else (), {})
@@ -116,13 +117,12 @@ class Job(Work):
     def describe(self, index: int) -> str:
         if self.style == "apply":
             return f"the call `{self.record.name}({self.label(index)})`"
-        return f"item {index} ({self.label(index)}) of `{self.record.name}`"
+        label = self.label(index)
+        is_bracketed = self.style == "star" and label.startswith("(")
+        return f"item {index} {label if is_bracketed else f'({label})'} of `{self.record.name}`"
 
     def is_idle(self) -> bool:
         return not (self.outstanding or self._in_lane)
-
-    def _item(self, index: int) -> Any:
-        return next(iter(self.items.get(index, index + 1)), None)
 
     # Items.
 
@@ -137,17 +137,10 @@ class Job(Work):
         if self.error is not None:
             self.sink.end(self.error)  # It may have been given more since it was stopped.
         elif not self.stopped:
-            self._record_arguments(self.fed, int(min(total, self.record.rows)))
+            if self.fed < (recorded := int(min(total, self.record.rows))):
+                self.record.add_arguments(self.fed, self.items.labels(self.fed, recorded))
             self.host.scheduler.feed(self, total)
         self.host.settle(self)
-
-    def _record_arguments(self, first: int, stop: int) -> None:
-        if first < stop:
-            new = self.items.get(first, stop)
-            sample = new[:: 1 + len(new) // 8]
-            if self.items.any_packed or max(map(items.weight, sample)) > _HEAVY_BYTES:
-                new = [each.label if type(each) is Item else abridge(each, True) for each in new]
-            self.record.add_arguments(first, new)
 
     def expects_items(self) -> bool:
         return not self.stopped and self.fed != self._length
@@ -165,10 +158,13 @@ class Job(Work):
             return
         if self.sink.stops_on_error and len(results.failed) > len(retried):
             self.host.scheduler.cancel(self, time.monotonic(), kill=False)
-        sent = self.items.get(run.first, run.stop)
-        self._offload(
-            self._lane, self._open, run.first, results.outcomes, sent, retried, by, handles
-        )
+        opener = Opener(self.items.get(run.first, run.stop), self.describe, self.sink.with_writes)
+
+        def open_all(held: Sequence[Handle] = handles) -> Callable[[], None]:
+            errors = opener.open(run.first, results.outcomes, retried, by)
+            return functools.partial(self._take, run.first, results.outcomes, errors)
+
+        self._offload(self._lane, open_all)
 
     def lose(self, run: Run, make_error: Callable[[str], BaseException], lane: Lane) -> None:
         """Fail an item with `make_error(description)`, which runs the user's `repr`."""
@@ -177,8 +173,8 @@ class Job(Work):
             self.host.scheduler.cancel(self, time.monotonic(), kill=False)
 
         def fail() -> Callable[[], None]:
-            errors = {run.first: make_error(self.describe(run.first))}
-            return functools.partial(self._take, run.first, [None], _with_summaries(errors))
+            errors: Errors = {run.first: Failed.by(make_error(self.describe(run.first)))}
+            return functools.partial(self._take, run.first, [None], errors)
 
         self._offload(lane, fail)
 
@@ -201,46 +197,7 @@ class Job(Work):
         then()
         self.host.settle(self)
 
-    def _open(
-        self,
-        first: int,
-        values: list[Any],
-        sent: Sequence[Any],
-        retried: list[int],
-        by: str,
-        handles: Sequence[Handle],
-    ) -> Callable[[], None]:
-        """In the lane: unpickle the outcomes in place, while their handles are held."""
-        errors: dict[int, BaseException | None] = {}
-        for place, (outcome, item) in enumerate(zip(values, sent, strict=False)):
-            index, error = first + place, None
-            if type(outcome) is Returned:
-                try:
-                    values[place] = outcomes.value_of(outcome, "the task's result")
-                    if outcome.changes and type(item) is Item:  # Not if it was cancelled.
-                        add = functools.partial(self._add_writes, index, item, outcome)
-                        values[place] = self.sink.with_writes(values[place], add)
-                except BaseException as problem:
-                    error = problem
-            elif type(outcome) is Raised and index in retried:
-                errors[index] = None
-            elif type(outcome) is Raised:
-                unpacked = type(item) is not Item or item.error is None
-                error = outcomes.error_of(outcome) if unpacked else item.error
-            if error is not None:
-                errors[index] = failures.annotate(
-                    error, f"Raised for {self.describe(index)}, in {by}"
-                )
-        return functools.partial(self._take, first, values, _with_summaries(errors))
-
-    def _add_writes(self, index: int, item: Item, outcome: Returned, writes: Writes) -> None:
-        for holder, changes in zip((item, item.common), outcome.changes or (), strict=True):
-            if changes and holder and holder.originals:
-                writes.add(holder.originals, changes, lambda _: self.describe(index))
-
-    def _take(
-        self, first: int, values: list[Any], errors: dict[int, tuple[BaseException, str] | None]
-    ) -> None:
+    def _take(self, first: int, values: list[Any], errors: Errors) -> None:
         """Successes come first, so that they can be salvaged as soon as an error is raised."""
         failed = {index: each for index, each in errors.items() if each}
         self.record.done += len(values) - len(errors)
@@ -322,17 +279,3 @@ class Job(Work):
 
     def crashed(self, error: BaseException) -> None:
         self.host.crashed(error)
-
-
-def _label_of(item: Any) -> Any:
-    return item.label if type(item) is Item else item
-
-
-def _with_summaries(
-    errors: dict[int, BaseException] | dict[int, BaseException | None],
-) -> dict[int, tuple[BaseException, str] | None]:
-    """A summary runs the exception's `__str__`, which may be the user's."""
-    return {
-        index: None if error is None else (error, diagnose.summarize(error))
-        for index, error in errors.items()
-    }

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 from mpnb._pickling.writeback import Writes
-from mpnb._pool.items import Packer
 from mpnb._pool.results import AsyncResult
 from mpnb.errors import CancelledError
 
@@ -57,9 +56,8 @@ class CallsSink:
     stops_on_error = False
     writes: Writes | None = None
 
-    def __init__(self, return_exceptions: bool, packer: Packer) -> None:
-        # The callers' threads use these three to add each call.
-        self.packer = packer
+    def __init__(self, return_exceptions: bool) -> None:
+        # The callers' threads use these two to add each call.
         self.count = 0
         self.results: dict[int, AsyncResult[Any]] = {}
         self._return_exceptions = return_exceptions

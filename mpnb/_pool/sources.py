@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mpnb._pickling.plain import all_plain, frozen
+from mpnb._pickling.plain import all_plain, fields_of_records, frozen
 from mpnb._pool.backlog import Backlog
-from mpnb._pool.items import Item, Packer, weight
+from mpnb._pool.items import Item, weight
 from mpnb._pool.job import Job
 
 # How far a source packs ahead of the items that are finished with.
@@ -21,16 +21,22 @@ _NUMBERS = frozenset({int, float})
 
 def take_if_plain(job: Job, values: Sequence[Any], may_change: bool) -> bool:
     """Plain items need no work for each, so the job gets them all at once."""
-    if not all_plain(values):
+    fields = fields_of_records(values)
+    if fields is not None:
+        job.record_class = job.packer.pack(type(values[0]))
+    if (job.record_class and job.record_class.error) or not (fields or all_plain(values)):
+        job.record_class = None
         return False
-    job.items, job.is_complete = Backlog(frozen(values) if may_change else values), True
+    wires = fields or values
+    job.items = Backlog(frozen(wires) if may_change else wires, labels=values if fields else None)
+    job.is_complete = True
     return True
 
 
-def take_all(job: Job, packer: Packer, values: Sequence[Any]) -> None:
+def take_all(job: Job, values: Sequence[Any]) -> None:
     """For a background map, whose caller may change an item as soon as the call returns."""
     job.items.any_packed = True
-    job.items.entries += map(packer.prepare, values)
+    job.items.entries += map(job.packer.prepare, values)
     job.is_complete = True
 
 
@@ -40,11 +46,8 @@ class Feeder:
     `consumed()` counts the items that no longer take any, and `job.changed` is woken as it grows.
     """
 
-    def __init__(
-        self, job: Job, packer: Packer, source: Iterator[Any], consumed: Callable[[], int]
-    ) -> None:
+    def __init__(self, job: Job, source: Iterator[Any], consumed: Callable[[], int]) -> None:
         self._job = job
-        self._packer = packer
         self._source = source
         self._consumed = consumed
         self._count = 0
@@ -81,7 +84,7 @@ class Feeder:
                 nbytes += len(item)
             elif type(item) not in _NUMBERS:
                 # At once, since a generator may go on to change what it has yielded.
-                item = self._packer.prepare(item)
+                item = job.packer.prepare(item)
                 job.items.any_packed |= type(item) is Item
                 nbytes += weight(item)
             append(item)

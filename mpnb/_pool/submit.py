@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from mpnb._notebook import environment
 from mpnb._notebook.code import Code, name_of
 from mpnb._pickling.plain import are_scalars, as_sequence
 from mpnb._pool import sources
@@ -18,6 +19,7 @@ from mpnb._pool.job import Job, Sink
 from mpnb._pool.options import Options
 from mpnb._pool.results import AsyncResult, Callback, Callbacks
 from mpnb._pool.sinks import CallsSink, ListSink
+from mpnb._pool.worker import Startup
 from mpnb._protocol import Style
 from mpnb._runtime.arguments import Call, Parameters
 from mpnb._runtime.ledger import JobRecord
@@ -39,11 +41,12 @@ class Submitter:
         self._lock = threading.RLock()
         self._call_count = 0  # A call's place among the pool's is part of its items' seeds.
 
-    def start_workers(self, how: Callable[[Code], None]) -> None:
+    def start_workers(self, how: Callable[[Startup], None]) -> None:
         __tracebackhide__ = True
         engine = self._engine
-        code = engine.code_cache.code_for(engine.settings.initializer or _nothing, setup=True)
-        engine.driver.run(how, code)
+        initializer = engine.settings.initializer
+        code = engine.code_cache.code_for(initializer, setup=True) if initializer else None
+        engine.driver.run(how, Startup(environment.current(), code))
         engine.wait_until_started()
 
     def check_running(self) -> None:
@@ -76,8 +79,7 @@ class Submitter:
             is_plain = sources.take_if_plain(job, values, may_change=False)
             self._send(job)
             if not is_plain:
-                packer = self._packer(job.code, steady=True)
-                sources.Feeder(job, packer, iter(values), lambda: job.items.finished).run()
+                sources.Feeder(job, iter(values), lambda: job.items.finished).run()
             result._wait()
         except BaseException:
             job.interrupt()
@@ -95,7 +97,7 @@ class Submitter:
         __tracebackhide__ = True
         job, result, values = self._list_job(kind, function, iterable, options, callbacks)
         if not sources.take_if_plain(job, values, may_change=True):
-            sources.take_all(job, self._packer(job.code, steady=True), values)
+            sources.take_all(job, values)
         self._send(job)
         self.callbacks.owed[result] = None
         if result._ready:
@@ -139,7 +141,7 @@ class Submitter:
         job = self._job(kind, self._code(function, lazy_items=True), options, sink, False)
         with contextlib.suppress(Exception):  # tqdm and DataLoader have a `len` that may fail.
             job.record.total = len(iterable)  # type: ignore[arg-type]
-        feeder = sources.Feeder(job, self._packer(job.code), iter(iterable), sink.consumed)
+        feeder = sources.Feeder(job, iter(iterable), sink.consumed)
         results: IMapIterator[T] = IMapIterator(job, sink, self._pool())
         try:
             self._send(job)
@@ -193,7 +195,7 @@ class Submitter:
             if kwargs or not are_scalars(args):
                 call, job.items.any_packed = Call(args, dict(kwargs or {})), True
                 subject = f"`{job.record.name}` was called with (args, kwargs)"
-                item = sink.packer.pack(tuple(call), subject, label=call)
+                item = job.packer.pack(tuple(call), subject, label=call)
             result: AsyncResult[T] = AsyncResult(job, self.callbacks, *callbacks or _NO_CALLBACKS)
             result._index = index = sink.count
             result._caller = 0 if callbacks else threading.get_ident()
@@ -220,7 +222,7 @@ class Submitter:
             and job.route.is_here()
         ):
             return job
-        sink = CallsSink(options.return_exceptions, self._packer(code, recheck=True))
+        sink = CallsSink(options.return_exceptions)
         job = self._job("apply_async" if background else "apply", code, options, sink, background)
         job.is_complete = True
         self._number(job)
@@ -244,13 +246,12 @@ class Submitter:
         style: Style = "apply" if "apply" in kind else "star" if is_star else "map"
         parameters = Parameters.of(code.function, is_star=style != "map")
         record = JobRecord(name_of(code.function), kind, background, route.cell, parameters)
-        job = Job(engine, code, style, options, record, route, sink)
+        is_list = isinstance(sink, ListSink)  # Its items can't change while they are packed.
+        packer = Packer(engine.code_cache, engine.transport, code, steady=is_list)
+        job = Job(engine, packer, style, options, record, route, sink)
         if engine.last_pace[0] == code.family and not options.chunksize:
             job.item_seconds = engine.last_pace[1]
         return job
-
-    def _packer(self, code: Code, steady: bool = False, recheck: bool = False) -> Packer:
-        return Packer(self._engine.code_cache, self._engine.transport, code, steady, recheck)
 
     def _send(self, job: Job) -> None:
         engine = self._engine
@@ -283,10 +284,6 @@ class Submitter:
 def _is_same(earlier: Code, code: Code) -> bool:
     """A capture is forgotten after a pause, but that must not change what tasks see."""
     return earlier.environment is code.environment and earlier.payload == code.payload
-
-
-def _nothing() -> None:
-    """Stands for an initializer, since workers start with the notebook's settings all the same."""
 
 
 def _without_partial(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mpnb import _protocol as protocol
 from mpnb._notebook.code import Code
+from mpnb._notebook.environment import Environment
 from mpnb._notebook.preloading import Imports
 from mpnb._pool import items
 from mpnb._pool.job import Job
@@ -15,6 +16,13 @@ from mpnb._runtime.route import Route
 _TINY_SECONDS = 0.0005
 
 
+class Startup(NamedTuple):
+    """What each new worker gets, as it was when the pool was made or restarted."""
+
+    environment: Environment
+    initializer: Code | None
+
+
 class OpenCall(NamedTuple):
     """What a notice from the worker needs."""
 
@@ -23,7 +31,7 @@ class OpenCall(NamedTuple):
 
 
 class Worker:
-    def __init__(self, child: Child, initializer: Code, has_initializer: bool) -> None:
+    def __init__(self, child: Child, startup: Startup) -> None:
         self.child = child
         self.job: Job | None = None  # The one whose call it has begun.
         self.open_calls: deque[OpenCall] = deque()  # Until it says that they have ended.
@@ -31,9 +39,11 @@ class Worker:
         self._size = protocol.Resize(child.profile.count, child.profile.threads)
         self._imports = Imports()
         self._is_tidy = True
-        child.send_environment(initializer.environment)
-        payload = initializer.payload if has_initializer else None
-        child.send(protocol.Initialize(payload), initializer.handles)
+        child.send_environment(startup.environment)
+        code = startup.initializer
+        child.send(
+            protocol.Initialize(code.payload if code else None), code.handles if code else ()
+        )
 
     @property
     def title(self) -> str:
@@ -47,7 +57,7 @@ class Worker:
         if self.job is not job:
             self._begin_call(job)
         chosen = job.items.get(batch.first, batch.stop)
-        shipment = items.ship(chosen) if job.items.any_packed else items.Shipment(chosen)
+        shipment = items.ship(chosen, job.items.any_packed, job.record_class)
         message = protocol.RunBatch(
             id=batch.id,
             first=batch.first,
@@ -56,6 +66,7 @@ class Worker:
             any_packed=shipment.any_packed,
             extras=shipment.extras,
             commons=shipment.commons,
+            record_class=job.record_class and job.record_class.wire,
             seeds=list(map(job.seed_of, indexes)) if job.seed_of else None,
             chunksize=job.chunksize,
             is_tiny=seconds is not None and seconds < _TINY_SECONDS,

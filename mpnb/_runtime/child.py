@@ -121,7 +121,7 @@ class Child:
         self.send_signal(signal.SIGKILL)
 
     def stop(self, number: int, grace: float = GRACE_SECONDS) -> None:
-        """Send a signal. Kill it if it is slow to handle that, after `grace`, or the second time."""
+        """Signal it. Kill it if it is slow to handle that, after `grace`, or the second time."""
         if self._stopped_by:
             self.kill()
             return

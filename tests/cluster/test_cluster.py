@@ -99,7 +99,7 @@ def test_fewer_workers_get_more_threads(pool):
 
 
 def test_devices_are_named_as_each_host_sees_them(client):
-    from mpnb._cluster import ClusterTransport
+    from mpnb._cluster.transport import ClusterTransport
 
     transport = ClusterTransport(client)
     assert transport.device_names("cuda") == ["cuda:0", "cuda:0"]

@@ -318,20 +318,22 @@ def test_small_arrays_in_a_partial_are_never_reused(make_pool):
     assert not any(make_pool().map(functools.partial(task, arrays), range(400)))
 
 
-def test_one_closure_among_the_items_is_not_sent_with_the_others(make_pool):
+def test_one_closure_among_the_items_is_not_sent_with_the_others(make_pool, flag):
+    loaded = flag()
+
     class Counted:
         def __init__(self):
             self.name = "counted"
 
         def __setstate__(self, state):
-            os.environ["LOADS"] = os.environ.get("LOADS", "") + "x"
+            loaded.set()
 
     def closure(data):
         return lambda: data and None
 
     pool = make_pool(1)
     pool.map(operator.call, [closure(Counted() if i == 15 else None) for i in range(100)])
-    assert pool.apply(os.getenv, ("LOADS",)) == "x"
+    assert len(loaded.pids()) == 1
 
 
 @pytest.mark.parametrize("chunksize", [None, 1])

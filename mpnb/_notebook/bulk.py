@@ -1,22 +1,23 @@
-"""Large containers of plain data: a vocabulary, a list of file names, a column of strings.
+"""Large containers of plain data: a vocabulary, a list of file names, a column of strings, records.
 
 Most of a large value is in a few of these. Each is pickled on its own, once, and that pickle serves
 for as long as the container holds the very same objects, whatever becomes of the value around it.
 """
 
 import collections
+import copyreg
 import functools
-import gc
 import hashlib
 import itertools
 import operator
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 from mpnb._notebook.immutables import is_immutable_kind
 from mpnb._os import segments
 from mpnb._os.handles import Block, Handle
+from mpnb._pickling import classes
 from mpnb._pickling.encoder import Encoder, Travel
 
 Source = bytes | tuple[int, int, int]  # Bytes, or the name of the block that holds them.
@@ -28,6 +29,8 @@ LARGE = 256  # Entries.
 SPILL_FROM = 1 << 16  # Bytes.
 _MAX_DEPTH = 8
 _SHORT_ROW = 16
+_OWN_WAYS = "__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__new__"
+_joined = itertools.chain.from_iterable
 
 
 class Stored:
@@ -61,6 +64,34 @@ class Stored:
         return data.name
 
 
+class _Level:
+    """Containers and records, sorted so that what they hold can be listed at the speed of C."""
+
+    def __init__(self, values: list[Any]) -> None:
+        kinds = set(map(type, values))
+        records = {kind for kind in kinds - CONTAINERS if not issubclass(kind, tuple)}
+        self.record_kinds = records
+        self._records = _of_kinds(values, kinds, records)
+        self._defaulting = _of_kinds(values, kinds, {collections.defaultdict})
+        states = list(map(vars, self._records))
+        self._dicts = _of_kinds(values, kinds, _DICTS) + states
+        self.containers = _of_kinds(values, kinds, kinds - records) + states
+
+    def parts(self) -> Iterator[Any]:
+        return itertools.chain(
+            _joined(self.containers),
+            _joined(map(dict.values, self._dicts)),
+            map(operator.attrgetter("default_factory"), self._defaulting),
+            map(type, self._records),
+        )
+
+    def contents(self) -> Iterator[Any]:
+        return itertools.chain(self.parts(), map(vars, self._records))
+
+    def sizes(self) -> list[int]:
+        return list(map(len, self.containers))
+
+
 class Bulk:
     """One container at one moment. `stored` is a pickle of a list: it, and then `inner`."""
 
@@ -68,23 +99,20 @@ class Bulk:
     definitions: dict[int, Any]
 
     def __init__(self, container: Any, inner: list[Any]) -> None:
-        self.inner = inner  # The mutable containers within it.
+        self.inner = inner  # The mutable containers and records within it.
         self._kind = type(container)
-        self._dicts = _of_kinds(inner, _DICTS)
-        self._sizes = len(container), list(map(len, inner))
-        self._contents = list(self._contents_of(container))
-
-    def _contents_of(self, container: Any) -> Iterator[Any]:
-        values = gc.get_referents(container) if self._kind in _DICTS else ()
-        keys = itertools.chain.from_iterable(self._dicts)
-        return itertools.chain(container, values, gc.get_referents(*self.inner), keys, [_of_kinds])
+        self._within = _Level(inner)
+        self._sizes = len(container), self._within.sizes()
+        self._contents = [*_Level([container]).contents(), *self._within.contents()]
 
     def matches(self, container: Any) -> bool:
         """It need not be the same container: an array of strings pickles as a new list."""
+        contents = itertools.chain(_Level([container]).contents(), self._within.contents())
         return (
             type(container) is self._kind
-            and (len(container), list(map(len, self.inner))) == self._sizes
-            and all(map(operator.is_, self._contents_of(container), self._contents))
+            and all(map(_is_record, self._within.record_kinds))
+            and (len(container), self._within.sizes()) == self._sizes
+            and all(map(operator.is_, contents, self._contents))
         )
 
     @functools.cached_property
@@ -102,7 +130,7 @@ def bulk_of(container: Any, earlier: Bulk | None) -> Bulk | None:
     for known in dict.fromkeys(filter(None, [earlier, _known.get(key)])):
         if known.matches(container):
             return known
-    inner = _inner_containers(container)
+    inner = _inner_parts(container)
     if inner is None:
         return None
     bulk = Bulk(container, inner)  # Before the pickle, so that no change between them is lost.
@@ -128,29 +156,53 @@ def _key(container: Any) -> object:
     return type(container), len(container), id(next(iter(container)))
 
 
-def _inner_containers(container: Any) -> list[Any] | None:
-    """Goes down level by level, which keeps all of the work in C."""
+def _inner_parts(container: Any) -> list[Any] | None:
+    """Its mutable parts, or None if any part is not plain data. This goes down level by level."""
     inner: dict[int, Any] = {}
-    level, nested = [container], {type(container)}
+    level = _Level([container])
     for _ in range(_MAX_DEPTH):
-        parts = gc.get_referents(*level)
-        if nested & _DICTS:  # The collector is not shown keys that are all strings.
-            parts += itertools.chain.from_iterable(_of_kinds(level, _DICTS))
+        parts = list(level.parts())
         kinds = set(map(type, parts))
-        nested = kinds & CONTAINERS
-        if not all(map(is_immutable_kind, kinds - nested)):
-            return None
+        nested = {kind for kind in kinds if not is_immutable_kind(kind)}
         if not nested:
             return list(inner.values())
-        level = parts if kinds == nested else _of_kinds(parts, CONTAINERS)
-        if nested != {tuple} or sum(map(len, level)) > _SHORT_ROW * len(level):
-            distinct = dict(zip(map(id, level), level, strict=True))
-            level = list(distinct.values())
-            if not nested <= MUTABLE_CONTAINERS:
-                distinct = {id(each): each for each in _of_kinds(level, MUTABLE_CONTAINERS)}
-            inner |= distinct
+        rows = {kind for kind in nested if kind in (tuple, frozenset) or _is_named_tuple(kind)}
+        if not all(kind in CONTAINERS or _is_record(kind) for kind in nested - rows):
+            return None
+        mutable = _by_id(_of_kinds(parts, kinds, nested - rows))
+        if id(container) in mutable:
+            return None
+        below = _of_kinds(parts, kinds, rows)
+        if sum(map(len, below)) > _SHORT_ROW * len(below):  # One long row may be in many places.
+            below = list(_by_id(below).values())
+        for known in mutable.keys() & inner.keys():
+            del mutable[known]
+        level = _Level([*below, *mutable.values()])
+        inner |= mutable
     return None
 
 
-def _of_kinds(values: list[Any], kinds: frozenset[type]) -> list[Any]:
-    return list(itertools.compress(values, map(kinds.__contains__, map(type, values))))
+def _is_named_tuple(kind: type) -> bool:
+    return issubclass(kind, tuple) and hasattr(kind, "_fields") and not kind.__dictoffset__
+
+
+def _is_record(kind: type) -> bool:
+    """Whether an instance is nothing but its `__dict__`, as a plain dataclass's is."""
+    bases = kind.__mro__[:-1]
+    return (
+        bool(kind.__dictoffset__)
+        and kind not in copyreg.dispatch_table
+        and not any(base.__flags__ & classes.IMMUTABLE for base in bases)
+        and not any(vars(base).get(name) for base in bases for name in _OWN_WAYS)
+    )
+
+
+def _by_id(values: list[Any]) -> dict[int, Any]:
+    return dict(zip(map(id, values), values, strict=True))
+
+
+def _of_kinds(values: list[Any], kinds: set[type], wanted: Set[type]) -> list[Any]:
+    """`kinds` are those of all the values."""
+    if kinds <= wanted or kinds.isdisjoint(wanted):
+        return values if kinds <= wanted else []
+    return list(itertools.compress(values, map(wanted.__contains__, map(type, values))))

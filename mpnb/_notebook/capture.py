@@ -20,9 +20,6 @@ from mpnb._notebook.manifest import ATTRIBUTE, FIXED, Group, Manifest, Skeleton
 from mpnb._notebook.manifest import GLOBAL as GLOBAL
 from mpnb._notebook.manifest import ROOT as ROOT
 from mpnb._notebook.manifest import Key as Key
-from mpnb._notebook.remembered import lock as lock
-from mpnb._notebook.remembered import release_mentions as release_mentions
-from mpnb._notebook.remembered import release_stale as release_stale
 from mpnb._notebook.units import Unit as Unit
 from mpnb._os.handles import Handle
 from mpnb._pickling import definitions, diagnose
@@ -127,9 +124,11 @@ class _Walk:
                 fixed[name] = value
                 continue
             key = Key(ATTRIBUTE, token, name)
-            verb = "uses the outer variable" if isinstance(name, int) else "has the attribute"
+            subject = f"{title} has the attribute `{name}`"
+            if isinstance(name, int):
+                subject = f"{title} uses the outer variable {key.title}"
             try:
-                self.add(key, self.pack(value, f"{title} {verb} {key.title}"))
+                self.add(key, self.pack(value, subject))
                 edges.append(key)
             except SerializationError:
                 if not self.guessing:

@@ -12,7 +12,7 @@ import operator
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpnb._notebook import bulk, generators
 from mpnb._notebook.bulk import Bulk
@@ -48,9 +48,9 @@ class StatePickler(Encoder):
         kind = type(obj)
         if kind in ATOMS:
             return None
+        if self.bulks and (number := self._bulk_number(obj)) is not None:
+            return number, self.bulks[number].places.get(id(obj), 0)
         if kind in bulk.CONTAINERS:
-            if self.bulks and (number := self._bulk_number(obj)) is not None:
-                return number, self.bulks[number].places.get(id(obj), 0)
             if len(obj) >= bulk.LARGE and id(obj) not in self.met and self._set_apart(obj):
                 return len(self.bulks) - 1, 0
             if kind is tuple:
@@ -169,6 +169,22 @@ class Baseline:
         tensor = getattr(sys.modules.get("torch"), "Tensor", ())
         found = [each for each in self._pickler.met.values() if issubclass(type(each), tensor)]
         return [each for each in found if not _is_shared(each)]
+
+    def of_tensors(self) -> "Baseline | None":
+        """One that covers only the elements and gradients of its private tensors."""
+        private = list(map(_Elements, self.private_tensors()))
+        return Baseline(private) if private else None
+
+
+class _Elements(NamedTuple):
+    """Pickles without a tensor's attributes, where libraries such as `torch.compile` keep notes."""
+
+    tensor: Any
+
+    def __reduce__(self) -> Any:
+        with contextlib.suppress(ValueError):  # A lazy parameter has no elements yet.
+            return tuple, ((self.tensor.detach(), self.tensor.is_leaf and self.tensor.grad),)
+        return tuple, ()
 
 
 def _is_shared(tensor: Any) -> bool:

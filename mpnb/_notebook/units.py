@@ -12,9 +12,7 @@ from typing import Any, NamedTuple
 
 from mpnb._notebook import bulk
 from mpnb._notebook.bulk import Bulk, Source, Stored
-from mpnb._notebook.changes import Check as Check
 from mpnb._notebook.changes import StatePickler
-from mpnb._notebook.changes import unchanged as unchanged
 from mpnb._notebook.immutables import is_immutable
 from mpnb._pickling import definitions, regions
 from mpnb._pickling.encoder import Encoder, Packed, Travel

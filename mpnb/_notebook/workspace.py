@@ -115,8 +115,7 @@ class LoadedCall:
             entry = held[key]
             if entry.baseline is None and not is_immutable(entry.value):
                 entry.baseline = Baseline(entry.value)
-                tensors = entry.baseline.private_tensors()
-                entry.tensors = Baseline(tensors) if tensors else None
+                entry.tensors = entry.baseline.of_tensors()
             found = entry.baseline.generators if entry.baseline else []
             if found and self._setup:
                 self._drawn_from.append((entry, found, generators.states(found)))

@@ -17,7 +17,7 @@ from mpnb._compat import cloudpickle_internals, stdlib_internals
 
 _SHAPING = ("__module__", "__slots__", "__orig_bases__")
 _CTYPES_SHAPING = ("_fields_", "_pack_", "_align_", "_layout_", "_anonymous_", "_type_", "_length_")
-_IMMUTABLE = 1 << 8
+IMMUTABLE = 1 << 8  # The flag of a class that is written in C.
 _NOT_SENT = {
     *("__dict__", "__weakref__", "__slotnames__", "__classdictcell__"),
     *("__annotate_func__", "__annotations_cache__"),
@@ -27,7 +27,7 @@ _VIRTUAL_SUBCLASSES, _MEMBERS = "_abc_impl", "__members__"
 
 def is_dynamic(cls: type) -> bool:
     """Whether a class can't be imported, and can be rebuilt. An immutable one is written in C."""
-    return not cls.__flags__ & _IMMUTABLE and not cloudpickle_internals.is_importable(cls)
+    return not cls.__flags__ & IMMUTABLE and not cloudpickle_internals.is_importable(cls)
 
 
 def reduce_static(cls: type) -> Any:
@@ -43,7 +43,7 @@ def _find_static(module: str, name: str) -> type:
         __import__(module)
     found: list[type] = [object]
     for cls in found:  # It grows.
-        if cls.__flags__ & _IMMUTABLE:
+        if cls.__flags__ & IMMUTABLE:
             if (cls.__module__, cls.__qualname__) == (module, name):
                 return cls
             found += type.__subclasses__(cls)

@@ -1,6 +1,7 @@
 """No change to a value is missed, in the notebook or in a worker, and large ones are cheap."""
 
 import collections
+import dataclasses
 import datetime
 import gc
 import os
@@ -23,6 +24,31 @@ N = 5000
 
 class Size:
     pass
+
+
+@dataclasses.dataclass
+class Row:
+    id: int
+    tags: list
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted(Size):
+    id: int
+
+
+Pair = collections.namedtuple("Pair", "id tags")
+
+
+def sizes():
+    return [Size() for _ in range(N)]
+
+
+def ring():
+    pairs = [[] for _ in range(N)]
+    for one, other in zip(pairs, reversed(pairs), strict=True):
+        one.append(other)
+    return pairs
 
 
 def words():
@@ -69,6 +95,13 @@ CHANGES = {
     "moved between rows": (lambda: [[1] for _ in range(N)], lambda xs: xs[1].append(xs[0].pop())),
     "list in a tuple": (lambda: [*words(), ([],)], lambda xs: xs[-1][0].append(0)),
     "object among words": (lambda: [*words(), Size()], lambda xs: setattr(xs[-1], "width", 1)),
+    "record": (lambda: [Row(i, []) for i in range(N)], lambda xs: xs[9].tags.append(1)),
+    "record field": (lambda: [Row(i, []) for i in range(N)], lambda xs: setattr(xs[9], "id", 9.0)),
+    "record state": (sizes, lambda xs: setattr(xs[9], "__dict__", {"width": 1})),
+    "record class": (sizes, lambda xs: setattr(xs[9], "__class__", Row)),
+    "named tuple": (lambda: [Pair(i, []) for i in range(N)], lambda xs: xs[9].tags.append(1)),
+    "slots": (lambda: [Slotted(i) for i in range(N)], lambda xs: setattr(xs[9], "id", 0)),
+    "cycle": (ring, lambda xs: xs[9].append(1)),
     "dates": (lambda: [datetime.date.min] * N, lambda xs: xs.__setitem__(1, datetime.date.max)),
     "object array": (lambda: np.array(words(), object), lambda a: a.put(500, "other")),
     "frame": (
@@ -127,9 +160,10 @@ def test_what_cannot_be_pickled_counts_as_changed():
     assert not Baseline([threading.Lock()]).matches()
 
 
+@pytest.mark.parametrize("make", [rows, lambda: [Row(i, []) for i in range(N)]])
 @pytest.mark.parametrize("order", [list, lambda parts: parts[::-1]])
-def test_what_a_large_container_shares_with_its_neighbours_is_still_shared(order):
-    table = rows()
+def test_what_a_large_container_shares_with_its_neighbours_is_still_shared(order, make):
+    table = make()
     unit = Unit(order([table, table[:1000], table[7], table, table[:]]), {})
     whole, front, row, again, twin = order(units.load(unit.wire))
     assert whole == table and whole is again and whole is not twin

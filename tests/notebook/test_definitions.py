@@ -352,9 +352,9 @@ CELLS = {
             def __len__(self): return 4
             def __getitem__(self, i): return i * i
         loader = torch.utils.data.DataLoader(
-            Squares(), 2, shuffle=True, collate_fn=lambda batch: sum(batch),
+            Squares(), 2, shuffle=True, collate_fn=lambda batch: sorted(batch),
             generator=torch.Generator().manual_seed(1))
-        def f(): return list(loader)
+        def f(): return sorted(sum(loader, []))
     """,
     "torch.compile": """
         @torch.compile(backend="eager")

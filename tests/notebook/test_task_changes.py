@@ -113,6 +113,25 @@ def test_an_optimizer_that_a_task_makes_once_is_put_back_with_its_model(one):
     """)
 
 
+def test_notes_on_a_tensor_are_not_training(one):
+    run = one("""
+        net = nn.Linear(1, 1)
+        def note(_):
+            net.bias.note = 1
+            return id(net)
+        assert len(set(pool.map(note, range(9), 1))) == 1
+        assert pool.map(lambda _: vars(net.bias), [0]) == [{}]
+    """)
+    assert not said(run)
+
+
+def test_a_lazy_layer_does_not_hide_the_training_of_its_neighbour(one):
+    one("""
+        net = nn.ModuleList([nn.Linear(1, 1), nn.LazyLinear(1)])
+        assert len(set(pool.map(lambda _: net[0].bias.data.add_(1).item(), range(9)))) == 1
+    """)
+
+
 def test_training_a_shared_model_is_no_lost_change(one):
     run = one(
         """

@@ -153,7 +153,7 @@ def _review() -> None:
     global _author, _module_count
     author, _author = _author, Author.START_UP
     imported = list(sys.modules)[_module_count:] if len(sys.modules) > _module_count else []
-    setting_sync.review(author, bool(imported))
+    setting_sync.review(author, imported)
     if module_sync.review(author, imported):
         with module_sync.laying():
             pass

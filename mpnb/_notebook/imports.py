@@ -92,9 +92,17 @@ def after_import(name: str, hook: Hook, origin: Origin | None = None) -> None:
         sys.meta_path.insert(0, _finder)
     _hooks.setdefault(name, {})[hook.__module__] = hook
     if origin:
+        if _origins.get(name) != origin:
+            _failed.discard(name)
         _origins[name] = origin
     elif name in sys.modules:
         hook(sys.modules[name])
+
+
+def forget(name: str) -> None:
+    """The notebook has dropped this module, so the next import reads its file."""
+    for table in sys.modules, _origins, _hooks:
+        table.pop(name, None)
 
 
 def import_quietly(names: Iterable[str]) -> None:

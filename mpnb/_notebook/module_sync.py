@@ -148,10 +148,11 @@ _probed: list[_Copy] = []
 def expect(modules: dict[str, PackedModule]) -> None:
     """Take the notebook's modules, for the imports from now on."""
     global _packed
+    for name in _packed.keys() - modules.keys():
+        _copies.pop(name, None)
+        if _packed[name].origin:
+            imports.forget(name)
     _packed = modules
-    for name in _copies.keys() - modules.keys():
-        if _copies.pop(name).packed.origin:
-            sys.modules.pop(name, None)
     for name, module in modules.items():
         if module.origin:
             imports.after_import(name, _after_import, module.origin)

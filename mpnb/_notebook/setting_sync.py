@@ -16,6 +16,7 @@ from mpnb._notebook.settings import Setting
 from mpnb._notebook.values import Author, Group, PackedGroup, Value
 from mpnb._pickling import diagnose
 from mpnb._pickling.definitions import EMPTY
+from mpnb._pickling.encoder import ATOMS
 
 Entries = dict[Any, bytes | Group | None]  # None for a value that can't be sent.
 Packed = dict[str, dict[str, Entries]]  # By library, and by the name of the setting.
@@ -23,8 +24,16 @@ Packed = dict[str, dict[str, Entries]]  # By library, and by the name of the set
 
 def _copied(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _copied(each) for key, each in list(dict.items(value))}
-    return type(value)(map(_copied, value)) if type(value) in (list, set) else value
+        items = list(dict.items(value))
+        return {key: each if type(each) in ATOMS else _copied(each) for key, each in items}
+    if type(value) is list:
+        return [each if type(each) in ATOMS else _copied(each) for each in value]
+    return value.copy() if type(value) is set else value
+
+
+def _pack_plain(obj: Any) -> bytes | None:
+    is_flat = type(obj) in (list, tuple) and ATOMS.issuperset(map(type, obj))
+    return pickle.dumps(obj) if is_flat else values.pack_atom(obj)
 
 
 class Probes:
@@ -55,7 +64,7 @@ class Reading:
             if earlier and is_old and key in earlier.values:
                 obj = earlier.values[key].obj
             try:
-                self.entries[key] = values.pack_atom(obj) or self._pack(key, obj)
+                self.entries[key] = _pack_plain(obj) or self._pack(key, obj)
             except values.Unsendable as problem:
                 self.entries[key] = None
                 if not (quiet or is_old):
@@ -87,7 +96,7 @@ class _Follower:
         self._probes = Probes([self.setting])
         self._expected = _copied(self.setting.read())
 
-    def review(self, author: Author, has_imported: bool) -> None:
+    def review(self, author: Author, imported: list[str]) -> None:
         """Undo or keep what has been changed here."""
         if self._probes.is_same():
             return
@@ -95,12 +104,13 @@ class _Follower:
         for key in (now.keys() | expected.keys()) - self._own:
             if places.is_same(_copied(now.get(key, EMPTY)), expected.get(key, EMPTY)):
                 continue
-            is_import = self.setting.is_registry and has_imported and key not in expected
+            is_import = key not in expected and self.setting.is_from(key, imported)
             is_sent = self._entries is not None and self._entries.get(key) is not None
             if author is Author.SETUP:
                 self._own.add(key)
             elif not is_import and (is_sent or author is Author.TASK):
-                self.setting.write(key, expected.get(key, EMPTY))
+                with contextlib.suppress(OSError):  # The directory has been removed.
+                    self.setting.write(key, expected.get(key, EMPTY))
         self._note()
 
     def follow(self, entries: Entries) -> None:
@@ -125,7 +135,8 @@ class _Follower:
             if not places.is_same(now.get(key, EMPTY), value):
                 self.setting.write(key, value)
         self._entries = entries
-        self._note()
+        if not self._probes.is_same():
+            self._note()
 
 
 def _data(entry: bytes | Group | None) -> object:
@@ -181,12 +192,12 @@ def borrowing(path: Sequence[str], variables: dict[str, str]) -> Iterator[None]:
         os.environb.update(own_variables)
 
 
-def review(author: Author, has_imported: bool) -> None:
+def review(author: Author, imported: list[str]) -> None:
     global _probes
     if not (_probes and _probes.is_same()):
         _probes = None
         for follower in _followers.values():
-            follower.review(author, has_imported)
+            follower.review(author, imported)
 
 
 def note() -> None:

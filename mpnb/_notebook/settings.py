@@ -27,7 +27,8 @@ class Setting(NamedTuple):
     read: Callable[[], Mapping[Any, Any]]
     write: Callable[[Any, Any], object]  # A key, and its value or `EMPTY`.
     probe: Callable[[], object] | None = None  # Cheaper than `read`, and changes when that does.
-    is_registry: bool = False  # Imports add to it, and they can't be run again.
+    # Whether these imports may have added this key. It then stays, as they can't be run again.
+    is_from: Callable[[Any, list[str]], bool] = lambda key, imported: False
 
 
 def _values(name: str, accessors: Accessors) -> Setting:
@@ -52,8 +53,12 @@ def _put(mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
         mapping[key] = value
 
 
+def _any_import(key: object, imported: list[str]) -> bool:
+    return bool(imported)
+
+
 def _registry(name: str, entries: dict[Any, Any]) -> Setting:
-    return Setting(name, lambda: entries, functools.partial(_put, entries), is_registry=True)
+    return Setting(name, lambda: entries, functools.partial(_put, entries), is_from=_any_import)
 
 
 # On another host, which may lack the notebook's folders and has libraries of its own.
@@ -125,7 +130,9 @@ def _logging(logging: Any) -> Iterator[Setting]:
     def stamp() -> object:
         return stdlib_internals.logging_cache.setdefault("mpnb", object())
 
-    yield Setting("logging levels", levels, set_level, stamp)
+    yield Setting(
+        "logging levels", levels, set_level, stamp, lambda name, imported: name in imported
+    )
     yield _values(
         "logging",
         {
@@ -210,7 +217,9 @@ def _torch(torch: Any) -> Iterator[Setting]:
     yield Setting("torch's precision", *torch_state.precision())
     yield Setting("torch's printing", lambda: printing, functools.partial(_put, printing))
     yield _values("torch's global hooks", torch_state.global_hooks())
-    yield Setting("torch's safe globals", safe_globals, mark_safe, torch_state.safe_globals, True)
+    yield Setting(
+        "torch's safe globals", safe_globals, mark_safe, torch_state.safe_globals, _any_import
+    )
     # Loading an operator is what defines it.
     yield Setting("torch's operators", operators.of_cells, lambda *_: None, operators.stamp)
 
@@ -258,7 +267,7 @@ def _transformers(_: Any) -> Iterator[Setting]:
         if layers is not EMPTY:
             dict.update(library_state.recorded_outputs(load=True), {name: layers})
 
-    yield Setting("transformers", library_state.recorded_outputs, write, is_registry=True)
+    yield Setting("transformers", library_state.recorded_outputs, write, is_from=_any_import)
 
 
 # By the module that a process must have imported for the settings to exist there.

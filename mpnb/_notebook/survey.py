@@ -41,7 +41,7 @@ class Survey:
         everywhere.release_rebound()
         self.readings = self._read_settings(earlier.readings if earlier else {}, quiet)
         self._targets = statements.assignments()
-        self._libraries: set[str] = earlier._libraries if earlier else set()
+        self._libraries: dict[str, int] = earlier._libraries if earlier else {}  # Their ids.
         self._unfinished: list[str] = []
         self.modules = self._watch_modules(earlier.modules if earlier else {})
         held = list(dict.fromkeys(value for each in self.modules.values() for value in each.values))
@@ -76,10 +76,10 @@ class Survey:
         watched = {}
         for name, module in sys.modules.copy().items():
             targets = self._targets.get(name, {})
-            if not targets and name in self._libraries:
+            if not targets and self._libraries.get(name) == id(module):
                 continue
             if not targets and not (origins.is_users(module) and module.__name__ == name):
-                self._libraries.add(name)
+                self._libraries[name] = id(module)
             elif not stdlib_internals.is_imported(name):
                 self._unfinished.append(name)
             elif issubclass(type(module), types.ModuleType):

@@ -1,11 +1,12 @@
 """A child's libraries are imported, set and patched as the notebook's are."""
 
+import ast
 import textwrap
 
 import pytest
 
 from tests.cells import cell  # noqa: F401
-from tests.support import run_script
+from tests.support import run_script, wait_until
 
 # ruff: noqa: F811
 
@@ -157,6 +158,45 @@ def test_what_set_up_code_changes_lasts_until_the_notebook_changes_it(cell):
             assert own.map(read, [0]) == [("notebook", "new", torch.float64)]
         del os.environ["MINE"], os.environ["OTHER"]
     """)
+
+
+def test_a_directory_may_be_removed_once_the_notebook_has_left_it(cell):
+    cell("""
+        import os, contextlib, tempfile
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            pool.broadcast(int)
+        assert pool.broadcast(os.getcwd) == [os.getcwd()] * 2
+    """)
+
+
+def test_what_a_tasks_import_registers_lasts(cell, kernel):
+    (kernel.folder / "envs.py").write_text("import gymnasium; gymnasium.register('Own-v0', 'a:b')")
+    cell("""
+        import gymnasium
+        def f(_):
+            import envs
+            return "Own-v0" in gymnasium.registry
+        pool.resize(1)
+        assert pool.map(f, [0]) == pool.map(f, [0]) == [True]
+    """)
+
+
+def test_an_idle_worker_imports_ahead_with_the_notebooks_variables(cell, kernel, flag):
+    imported, folder = flag(), kernel.folder / "site-packages"
+    folder.mkdir()
+    (folder / "eager.py").write_text(
+        f"import os; shade = os.environ['SHADE']; open({str(imported.path)!r}, 'a').write(f'{{os.getpid()}} ')"
+    )
+    pids = ast.literal_eval(cell("import os, sys\npool.broadcast(os.getpid)").result)
+    cell(f"sys.path.append({str(folder)!r})\nos.environ['SHADE'] = 'red'\nimport eager")
+    wait_until(lambda: set(pids) <= set(imported.pids()), 60)
+    cell("assert pool.broadcast(lambda: eager.shade) == ['red'] * 2")
+
+
+def test_a_figure_shows_though_the_fork_server_has_imported_pyplot(cell):
+    cell("import matplotlib.pyplot as plt")
+    done = cell("pool.restart()\npool.apply(lambda: plt.plot([1]) and None)")
+    assert any("image/png" in each for each in done.displays)
 
 
 def test_a_setting_is_in_place_when_a_task_first_imports_its_library(fresh_kernel):

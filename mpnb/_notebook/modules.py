@@ -121,6 +121,8 @@ class Watched:
             self._changed.add(path)
 
     def _comes_with_import(self, path: Path, value: Any) -> bool:
+        if value is sys.modules.get(f"{self.name}.{path[0]}", EMPTY):  # Imported if it is needed.
+            return True
         if path in self._changed or _is_from_a_cell(value):
             return False
         if places.is_special(path) or "__file__" not in vars(self.module):

@@ -168,6 +168,13 @@ def test_a_value_is_in_place_when_a_task_first_imports_the_module(cell, write):
     """)
 
 
+def test_a_child_does_not_import_the_parts_of_a_package_that_nothing_names(cell, write):
+    write("kit/__init__", "")
+    write("kit/heavy", "")
+    cell("import kit\nimportlib.import_module('kit.' + 'heavy');")
+    cell("assert pool.apply(lambda: 'kit' in sys.modules and 'kit.heavy' not in sys.modules)")
+
+
 def test_an_imported_object_is_still_the_modules_own(cell, write):
     write("lib", SOURCE.format(n=1))
     cell("""

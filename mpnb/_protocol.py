@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from mpnb._notebook.preloading import Imports
 from mpnb._pickling.encoder import Packed
-from mpnb._pickling.failures import Failure
+from mpnb._pickling.failures import Failure, Frame
 from mpnb._pickling.writeback import Changes
 from mpnb.status import Track
 
@@ -42,6 +42,16 @@ class SetEnvironment(NamedTuple):
     """The notebook's settings and modules, for the work that follows."""
 
     payload: bytes
+
+
+class StackRequest(NamedTuple):
+    """Answered by `Stack`."""
+
+
+class Answer(NamedTuple):
+    """To a `Prompt`."""
+
+    line: str | None  # None if there is no one to ask.
 
 
 class Stop(NamedTuple):
@@ -89,6 +99,7 @@ class RunBatch(NamedTuple):
     is_timed: bool  # The parent keeps a deadline for each item.
     stop_on_error: bool
     write_back: bool
+    failures_with_locals: int  # So many of its failures bring their variables, for a debugger.
 
 
 class Preempt(NamedTuple):
@@ -175,6 +186,7 @@ class CallEnded(NamedTuple):
 
 class ProcessFailed(NamedTuple):
     summary: str
+    frames: list[Frame]
 
 
 class Lingering(NamedTuple):
@@ -191,6 +203,25 @@ class QueueBacklog(NamedTuple):
     """What an exiting child still has to put on a queue, with the keys of each one's handles."""
 
     datagrams: list[tuple[bytes, list[int]]]
+
+
+# From a child: where it is.
+
+
+class Stack(NamedTuple):
+    frames: list[Frame]  # Of its main thread, outermost first.
+    is_dump: bool = False  # It answers a signal, and not a `StackRequest`.
+
+
+class Prompt(NamedTuple):
+    """It is at a breakpoint, and waits for an `Answer`. The text's last line is the prompt."""
+
+    text: str
+
+
+class Resumed(NamedTuple):
+    text: str
+    is_stepping: bool  # Another prompt, or the end of its work, is likely to follow at once.
 
 
 # From a child: what it shows.
@@ -230,8 +261,9 @@ Outcome = Returned | Raised
 Output = Text | Display | ClearOutput | Log | Progress
 ToWorker = Initialize | BeginCall | RunBatch | EndCall | Resize | Tidy
 ToChild = Start | SetEnvironment | Stop | ToWorker | RunProcess | JoinGroup
-Control = Preempt  # These have a channel of their own, which a thread reads while a task runs.
+# These have a channel of their own, which a thread reads while a task runs.
+Control = Preempt | StackRequest | Answer
 FromWorker = Began | Results | Notice | CallEnded
 FromProcess = ProcessFailed | Lingering
 FromAnyChild = Ready | Outcome | Output | Report | HandlesSignals | QueueBacklog
-FromChild = FromAnyChild | FromWorker | FromProcess
+FromChild = FromAnyChild | Stack | Prompt | Resumed | FromWorker | FromProcess

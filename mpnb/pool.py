@@ -250,6 +250,10 @@ class Pool:
         """A snapshot of the workers and jobs."""
         return self._engine.status()
 
+    def stacks(self) -> str:
+        """Where each worker is now, as text."""
+        return self._engine.supervisor.stacks()
+
     def dashboard(self) -> Any:
         """A live widget of this pool."""
         return widgets.dashboard(self)

@@ -63,6 +63,7 @@ class WorkerStatus:
     gpu_bytes: int = 0
     tracks: tuple[Track, ...] = ()
     curves: tuple[Curve, ...] = ()  # Of its running item, or else of its last one.
+    line: str | None = None  # Where it is, if its item has run far longer than its siblings.
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class BatchRun:
         self._delivered = batch.first
         self._due = 0.0
         self._is_over = False
+        self._locals_left = batch.failures_with_locals
         self._take_chunk(batch.first)
 
     def _take_chunk(self, first: int) -> None:
@@ -118,7 +119,8 @@ class BatchRun:
             self._deliver_if_due()
 
     def _fail(self, index: int, error: BaseException) -> None:
-        self._outcomes.append(outcomes.raised(self._encoder, error))
+        self._locals_left -= 1
+        self._outcomes.append(outcomes.raised(self._encoder, error, self._locals_left >= 0))
         self._failed.append(index)
         self._any_packed = True
         if self.batch.stop_on_error:

@@ -9,7 +9,7 @@ import sys
 import types
 from typing import NoReturn
 
-from mpnb._child import groups, output, parent, profile, signals
+from mpnb._child import breakpoints, control, groups, output, parent, profile, signals
 from mpnb._compat import stdlib_internals
 from mpnb._compat.multiprocessing_internals import fork_by_default
 from mpnb._notebook import environment, message
@@ -54,11 +54,11 @@ def exit_at_once(code: int) -> NoReturn:
 
 
 def _run(handles: list[Handle]) -> int:
-    channel, control, stdout, stderr, record_file = handles
-    link = parent.current = parent.Parent(channel, control, record_file)
+    channel, control_channel, stdout, stderr, record_file = handles
+    link = parent.current = parent.Parent(channel, control_channel, record_file)
     output.redirect(stdout, stderr)
     handles.clear()
-    del channel, control, stdout, stderr, record_file
+    del channel, control_channel, stdout, stderr, record_file
     faulthandler.enable(2, all_threads=False)
     stdlib_internals.forget_exit_functions()
     segments.on_spare_change = lambda nbytes: link.record.__setitem__(record.SPARE_BYTES, nbytes)
@@ -76,6 +76,8 @@ def _run(handles: list[Handle]) -> int:
     profile.adopt(who)
     stdlib_internals.become_process(who.name, (who.index + 1,), start.authkey)
     signals.answer_probes()
+    control.start(link)
+    breakpoints.take_over()
     groups.protect()
     fork_by_default()
     output.route_rich_output(start.in_kernel)

@@ -10,7 +10,7 @@ from mpnb._child.parent import Parent
 from mpnb._compat import multiprocessing_internals
 from mpnb._notebook import environment
 from mpnb._notebook.restore import Restored
-from mpnb._pickling import diagnose, failures
+from mpnb._pickling import failures
 from mpnb._pickling.encoder import Encoder, Travel
 
 _definitions: list[Any] = []  # Of the work, which may use them until the process ends.
@@ -32,7 +32,7 @@ def run_process(link: Parent) -> int:
     try:
         process = _load(link)
     except Exception as error:
-        link.send(protocol.ProcessFailed(diagnose.summarize(error)))
+        link.send(outcomes.process_failed(error))
         raise
 
     def run() -> None:
@@ -45,15 +45,14 @@ def run_process(link: Parent) -> int:
         except KeyboardInterrupt:
             raise SystemExit(1) from None  # The notebook shows its own.
         except BaseException as error:
-            link.send(protocol.ProcessFailed(diagnose.summarize(error)))
+            link.send(outcomes.process_failed(error))
             sys.stderr.write(f"Process {process.name}:\n{failures.format_failure(error)}")
             raise SystemExit(1) from None
         finally:
             reporting.flush()
 
     process.run = run
-    # Nothing is ever sent on the control socket, so it turns readable only if the parent dies.
-    return multiprocessing_internals.bootstrap(process, link.control.socket.fileno())
+    return multiprocessing_internals.bootstrap(process, link.sentinel)
 
 
 def run_rank(link: Parent) -> int:

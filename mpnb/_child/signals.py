@@ -1,4 +1,4 @@
-"""Lets a parent that is stopping this child learn whether the signal is being handled."""
+"""The signals with which a parent looks into a child."""
 
 import contextlib
 import signal
@@ -6,7 +6,9 @@ import signal
 from mpnb._child import parent
 from mpnb._protocol import HandlesSignals
 
-PROBE_SIGNAL = signal.SIGURG  # Ignored by default, so it is harmless at any moment.
+# Both are ignored by default, so they are harmless at any moment.
+PROBE_SIGNAL = signal.SIGURG  # Is the signal that stops this child being handled?
+DUMP_SIGNAL = signal.SIGWINCH  # Where is its main thread?
 
 
 def answer_probes() -> None:

@@ -1,12 +1,11 @@
 """A pool worker's loop."""
 
-import contextlib
 import signal
 import threading
 from collections.abc import Sequence
 
 from mpnb import _protocol as protocol
-from mpnb._child import bootstrap, outcomes, output, profile
+from mpnb._child import bootstrap, control, outcomes, output, profile
 from mpnb._child.batch import BatchRun
 from mpnb._child.call import Call
 from mpnb._child.parent import Parent
@@ -41,9 +40,9 @@ class _Worker:
         self._run: BatchRun | None = None
         self._early: protocol.Preempt | None = None  # A request that outran its batch.
         self._lock = threading.Lock()
-        self._control = threading.Thread(target=self._obey, name="mpnb-control", daemon=True)
         self._last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
         signal.signal(signal.SIGINT, self._interrupt)
+        control.handlers[protocol.Preempt] = self._preempt
 
     def serve(self) -> None:
         while True:
@@ -92,8 +91,6 @@ class _Worker:
         # From here on a death is this item's fault, even one while its function is loading.
         position[record.POSITION] = batch.first
         position[record.BATCH] = batch.id
-        if len(batch.items) > 1 and self._control.ident is None:  # One item is never preempted.
-            self._control.start()
         call: Call | BaseException
         try:
             call = self._load_call()
@@ -135,13 +132,10 @@ class _Worker:
             self._run.cut()
         raise KeyboardInterrupt
 
-    def _obey(self) -> None:
-        with contextlib.suppress(EOFError, OSError):
-            while True:
-                for request, _ in self._link.control.receive():
-                    with self._lock:
-                        run = self._run
-                        if run and run.batch.id == request.batch:
-                            run.preempt(request.cut)
-                        elif self._early != (request.batch, True):
-                            self._early = request
+    def _preempt(self, request: protocol.Preempt) -> None:
+        """In the control thread."""
+        with self._lock:
+            if self._run and self._run.batch.id == request.batch:
+                self._run.preempt(request.cut)
+            elif self._early != (request.batch, True):
+                self._early = request

@@ -29,6 +29,19 @@ def in_kernel() -> bool:
     return _kernel() is not None
 
 
+def cell_name(file: str) -> str | None:
+    """What tracebacks call the cell that has this file name. IPython 7 has no such names."""
+    name_of = getattr(getattr(shell(), "compile", None), "format_code_name", None)
+    name = name_of(file) if name_of else None
+    return " ".join(name) if name else None
+
+
+def forget_traceback() -> None:
+    """Have `%debug` open `sys.last_traceback`, and not the last one that IPython has shown."""
+    if ipython := shell():
+        ipython.InteractiveTB.tb = None
+
+
 def after_each_cell(callback: Callable[[Any], None], *, wanted: bool = True) -> None:
     """Have IPython, if it runs, call this with each cell's `ExecutionResult`, or stop doing so."""
     _subscribe("post_run_cell", callback, wanted)

@@ -46,10 +46,16 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table
 
     def __init__(
-        self, travel: Travel, *, may_lend: bool = True, own_cuda: bool = False, steady: bool = False
+        self,
+        travel: Travel,
+        *,
+        may_lend: bool = True,
+        own_cuda: bool = False,
+        steady: bool = False,
+        chunks: list[bytes] | None = None,  # The pickle is appended to this, piece by piece.
     ) -> None:
         """`steady` promises that nothing that is packed changes while this encoder is in use."""
-        self._chunks: list[bytes] = []
+        self._chunks = [] if chunks is None else chunks
         self._regions: list[regions.Region] = []
         sink = types.SimpleNamespace(write=self._chunks.append)
         super().__init__(sink, 5, _stays_in_band)

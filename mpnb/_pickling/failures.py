@@ -3,16 +3,25 @@
 import ast
 import functools
 import itertools
+import linecache
+import multiprocessing.process
 import os
+import re
+import sys
 import traceback
-from types import CodeType, FunctionType, TracebackType
+from collections.abc import Iterator, Sequence
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple
 
 from mpnb._pickling import diagnose
 from mpnb._pickling.encoder import Encoder, Packed, unpack
+from mpnb._pickling.variables import Collector, Variables
 from mpnb.errors import SerializationError
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_BOOTSTRAP = os.path.join(_PACKAGE, "_child", "bootstrap.py")
+_DEBUGGER = os.path.join(os.path.dirname(traceback.__file__), "bdb.py")
+_DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _MAX_CHAIN = 20
 _MAX_FRAMES = 200
 
@@ -22,9 +31,10 @@ Place = tuple[int, int, int, int]  # First line and column, last line and column
 class Frame(NamedTuple):
     file: str
     function: str
-    first_line: int
+    first_line: int | None  # A dump does not say.
     module: str
     place: Place
+    variables: dict[str, object] = {}  # noqa: RUF012
 
 
 class Failure(NamedTuple):
@@ -35,7 +45,12 @@ class Failure(NamedTuple):
     linked: dict[str | int, "Failure"]  # Its cause, its context and the members of a group.
 
 
-def pack_failure(encoder: Encoder, error: BaseException, above: tuple[int, ...] = ()) -> Failure:
+def pack_failure(
+    encoder: Encoder,
+    error: BaseException,
+    collector: Collector | None = None,
+    above: tuple[int, ...] = (),
+) -> Failure:
     """Never raises: an exception that can't be pickled still gives its type and message."""
     summary = diagnose.summarize(error)
     packed = None
@@ -44,6 +59,7 @@ def pack_failure(encoder: Encoder, error: BaseException, above: tuple[int, ...] 
     except BaseException as problem:
         subject = f"the task raised {summary}"
         summary = str(diagnose.unsendable(subject, error, problem, "keep it out of the exception"))
+    frames = pack_frames(error.__traceback__, collector)
     links: dict[str | int, BaseException | None] = {"__cause__": error.__cause__}
     if not error.__suppress_context__:
         links["__context__"] = error.__context__
@@ -51,12 +67,12 @@ def pack_failure(encoder: Encoder, error: BaseException, above: tuple[int, ...] 
         links.update(enumerate(error.exceptions))
     above += (id(error),)  # The links may form a cycle.
     linked = {
-        name: pack_failure(encoder, other, above)
+        name: pack_failure(encoder, other, collector, above)
         for name, other in links.items()
         if other is not None and id(other) not in above and len(above) <= _MAX_CHAIN
     }
     notes = [str(note) for note in getattr(error, "__notes__", ())]
-    return Failure(packed, summary, _frames(error.__traceback__), notes, linked)
+    return Failure(packed, summary, frames, notes, linked)
 
 
 def unpack_failure(failure: Failure) -> BaseException:
@@ -79,7 +95,7 @@ def _restore(error: BaseException, failure: Failure) -> BaseException:
             object.__setattr__(error, name, unpack_failure(other))  # It may be a frozen dataclass.
         elif isinstance(error, BaseExceptionGroup):
             _restore(error.exceptions[name], other)
-    return error.with_traceback(_traceback(failure.frames))
+    return error.with_traceback(traceback_of(failure.frames))
 
 
 def annotate(error: BaseException, note: str) -> BaseException:
@@ -90,47 +106,101 @@ def annotate(error: BaseException, note: str) -> BaseException:
 def format_failure(error: BaseException) -> str:
     """A traceback as text, without mpnb's frames."""
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(_PACKAGE)]
+    shown.stack[:] = [frame for frame in shown.stack if not _is_plumbing(frame.filename)]
     return "".join(shown.format())
 
 
-def _frames(trace: TracebackType | None) -> list[Frame]:
+def _is_plumbing(file: str) -> bool:
+    return file.startswith(_PACKAGE) or file == multiprocessing.process.__file__
+
+
+def users_part(files: Sequence[str]) -> list[int]:
+    """The indexes of those frames of a child's stack, outermost first, that are worth showing."""
+    first = files.index(_BOOTSTRAP) if _BOOTSTRAP in files else 0
+    stop = files.index(_DEBUGGER) if _DEBUGGER in files else len(files)
+    return [i for i in range(first, stop) if not _is_plumbing(files[i])]
+
+
+def describe(frame: FrameType, instruction: int) -> Frame:
+    code = frame.f_code
+    positions = itertools.islice(code.co_positions(), max(0, instruction) // 2, None)
+    line, last_line, column, last_column = next(positions, (None,) * 4)
+    line = line or frame.f_lineno or 1
+    place = line, column or 0, last_line or line, last_column or 0
+    module = str(frame.f_globals.get("__name__"))
+    return Frame(code.co_filename, code.co_name, code.co_firstlineno, module, place)
+
+
+def read_dump(text: str) -> list[Frame] | None:
+    """The last stack that `faulthandler` has written in a child, or None until that is whole."""
     frames: list[Frame] = []
+    for entry in text.rpartition("Stack (most recent call first)")[2].splitlines():
+        if match := _DUMPED_FRAME.fullmatch(entry.encode().decode("unicode_escape", "replace")):
+            file, line = match[1], int(match[2])
+            frames.insert(0, Frame(file, match[3], None, "__main__", (line, 0, line, 0)))
+        if entry == "  ..." or (frames and frames[0].file == _BOOTSTRAP):
+            return frames
+    return None
+
+
+def pack_frames(trace: TracebackType | None, collector: Collector | None) -> list[Frame]:
+    live = []
     while trace:
-        code = trace.tb_frame.f_code
-        if not code.co_filename.startswith(_PACKAGE):
-            positions = itertools.islice(code.co_positions(), max(0, trace.tb_lasti) // 2, None)
-            line, last_line, column, last_column = next(positions, (None,) * 4)
-            line = line or trace.tb_lineno or 1
-            place = line, column or 0, last_line or line, last_column or 0
-            module = str(trace.tb_frame.f_globals.get("__name__"))
-            frames.append(Frame(code.co_filename, code.co_name, code.co_firstlineno, module, place))
+        if not _is_plumbing(trace.tb_frame.f_code.co_filename):
+            live.append(trace)
         trace = trace.tb_next
-    if len(frames) > _MAX_FRAMES:
-        del frames[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
+    if len(live) > _MAX_FRAMES:
+        del live[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
+    frames = [describe(each.tb_frame, each.tb_lasti) for each in live]
+    if collector:
+        # The notebook's frames come first, and among them the innermost.
+        for i in sorted(range(len(live)), key=lambda i: (frames[i].module != "__main__", -i)):
+            frame = live[i].tb_frame
+            values = {} if frame.f_locals is frame.f_globals else frame.f_locals
+            frames[i] = frames[i]._replace(variables=collector.pack(values))
+        if in_main := [each for each in frames if each.module == "__main__"]:
+            own = collector.pack(collector.childs_own)
+            for each in in_main:
+                each.variables.update(own | each.variables)
     return frames
 
 
-def _traceback(frames: list[Frame]) -> TracebackType | None:
-    """Real frames, made by raising at the same lines and columns, so every tool can show them."""
+def traceback_of(frames: list[Frame]) -> TracebackType | None:
+    """Real frames, made by raising at the same lines and columns, so every tool can use them."""
     chain = None
-    for filename, name, first_line, module, place in reversed(frames):
-        code = _raising_code(filename, name, first_line, place)
-        try:
-            # A generator's frame does not link back to ours, which would keep their locals alive.
-            next(FunctionType(code, {"__name__": module})())
-        except RuntimeError as raised:
-            made = raised.__traceback__ and raised.__traceback__.tb_next
-            assert made
+    for frame in reversed(frames):
+        if made := next(_raise_in(frame)):
             chain = TracebackType(chain, made.tb_frame, made.tb_lasti, made.tb_lineno)
     return chain
 
 
+def _raise_in(frame: Frame) -> Iterator[TracebackType | None]:
+    """A generator does not link back to its callers, whose locals that would keep alive."""
+    first_line = frame.first_line or _find_first_line(frame)
+    code = _raising_code(frame.file, frame.function, first_line, frame.place)
+    module_globals = getattr(sys.modules.get(frame.module), "__dict__", None)
+    if type(module_globals) is not dict:
+        module_globals = {"__name__": frame.module}
+    try:
+        exec(code, module_globals, Variables(frame.variables))
+    except AssertionError as raised:
+        yield raised.__traceback__ and raised.__traceback__.tb_next
+
+
+def _find_first_line(frame: Frame) -> int:
+    header = "lambda" if frame.function == "<lambda>" else f"def {frame.function}("
+    above = range(frame.place[0], 0, -1)
+    return next((n for n in above if header in linecache.getline(frame.file, n)), 1)
+
+
 @functools.lru_cache(_MAX_FRAMES)
 def _raising_code(filename: str, name: str, first_line: int, place: Place) -> CodeType:
-    tree = ast.parse("def frame(): raise RuntimeError; yield")
+    """Code for the top level, since that takes any mapping for its locals. It looks up no name."""
+    first_line = min(first_line, place[0])  # IPython counts source lines from here.
+    line, column, last_line, last_column = place
+    shifted = line - first_line + 1, column, last_line - first_line + 1, last_column
+    tree = ast.parse("assert False")
     for node in ast.walk(tree.body[0]):
-        node.lineno, node.col_offset, node.end_lineno, node.end_col_offset = place  # type: ignore[attr-defined]
-    tree.body[0].lineno = min(first_line, place[0])  # IPython counts source lines from here.
-    code = next(c for c in compile(tree, filename, "exec").co_consts if isinstance(c, CodeType))
-    return code.replace(co_name=name, co_qualname=name)
+        node.lineno, node.col_offset, node.end_lineno, node.end_col_offset = shifted  # type: ignore[attr-defined]
+    code = compile(tree, filename, "exec", optimize=0)
+    return code.replace(co_name=name, co_qualname=name, co_firstlineno=first_line)

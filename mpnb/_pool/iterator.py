@@ -97,9 +97,9 @@ class IMapIterator(Iterator[T], Generic[T]):
         self._was_read = True
         try:
             taken = self._take(timeout)
-        except KeyboardInterrupt as interrupt:
+        except KeyboardInterrupt:
             self._job.interrupt()
-            raise interrupt.with_traceback(None)  # noqa: B904
+            raise
         if isinstance(taken.error, StopIteration):  # It would pass for the end of the results.
             raise RuntimeError("the task raised StopIteration") from taken.error
         if taken.error is not None:

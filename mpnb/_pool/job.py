@@ -22,11 +22,12 @@ from mpnb._pool.options import Options
 from mpnb._pool.scheduler import Scheduler
 from mpnb._pool.work import Work
 from mpnb._protocol import Results, Style
-from mpnb._runtime import driver
+from mpnb._runtime import driver, stacks
 from mpnb._runtime.arguments import Call
 from mpnb._runtime.lanes import Lane
 from mpnb._runtime.ledger import JobRecord, Ledger, Run
 from mpnb._runtime.route import Route
+from mpnb._runtime.supervisor import Supervisor
 from mpnb._runtime.waiting import Waiters, can_wait
 from mpnb.errors import CancelledError, WriteConflict
 from mpnb.status import Status
@@ -56,6 +57,7 @@ class Host(Protocol):
 
     scheduler: Scheduler
     ledger: Ledger
+    supervisor: Supervisor
 
     def status(self) -> Status: ...
 
@@ -101,9 +103,15 @@ class Job(Work):
     def interrupt(self) -> None:
         """Stop a job whose caller was interrupted, and give its finished items time to arrive."""
         self.is_interrupted = True
-        self.driver.call(self.cancel)
+        try:
+            self.explain_interrupt()
+        finally:
+            self.driver.call(self.cancel)
         if can_wait():
             self.changed.wait_until(lambda: self.stopped and self.is_idle(), _INTERRUPT_SECONDS)
+
+    def explain_interrupt(self) -> None:
+        stacks.explain_interrupt(self.host.supervisor.running(), self.record)
 
     def label(self, index: int) -> str:
         label = next(iter(self.items.labels(index, index + 1)), None)

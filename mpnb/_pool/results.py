@@ -69,8 +69,13 @@ class AsyncResult(Generic[T]):
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the call to end. If that times out, leaving `with Pool()` won't wait for it."""
         __tracebackhide__ = True
-        if not self._wait(timeout):
-            self._runner.owed.pop(self, None)
+        try:
+            if not self._wait(timeout):
+                self._runner.owed.pop(self, None)
+        except KeyboardInterrupt:
+            if job := self._job:
+                job.explain_interrupt()
+            raise
 
     def get(self, timeout: float | None = None) -> T:
         """The result, or the call's exception. `multiprocessing.TimeoutError` after `timeout`."""

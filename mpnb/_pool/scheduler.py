@@ -98,6 +98,14 @@ class Scheduler:
         """The worker has loaded the function, so the first item's time counts from now."""
         self._start_clock(batch, now)
 
+    def at_breakpoint(self, batch: Batch, is_there: bool, now: float) -> None:
+        """An item's clock stops while it is at a breakpoint."""
+        if is_there and batch.seconds_left is None:
+            batch.seconds_left, batch.deadline = batch.deadline - now, math.inf
+        elif not is_there and batch.seconds_left is not None:
+            batch.seconds_left, batch.deadline = None, now + batch.seconds_left
+            self.alarm = min(self.alarm, batch.deadline)
+
     def cancel(self, work: Work, now: float, *, kill: bool) -> None:
         """Drop the items not yet started. With `kill`, stop the running ones too."""
         work.stopped = True

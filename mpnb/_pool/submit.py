@@ -168,7 +168,10 @@ class Submitter:
             for unfinished in list(self.callbacks.owed):
                 if unfinished._caller == threading.get_ident() and (job := unfinished._job):
                     job.is_interrupted, self._engine.applies = True, None
-                    unfinished.cancel()
+                    try:
+                        job.explain_interrupt()
+                    finally:
+                        unfinished.cancel()
             raise
         return result.get()
 

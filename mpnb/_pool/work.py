@@ -68,6 +68,7 @@ class Batch:
     sent: float
     preempt_at: float = math.inf
     deadline: float = math.inf
+    seconds_left: float | None = None  # Until the deadline, while its clock is stopped.
     kill_at: float = math.inf
     timed_out: int | None = None
     cancelled: frozenset[int] = frozenset()

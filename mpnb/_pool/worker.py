@@ -14,6 +14,7 @@ from mpnb._runtime.child import Activity, Child
 from mpnb._runtime.route import Route
 
 _TINY_SECONDS = 0.0005
+_MAX_FAILURES_WITH_LOCALS = 8
 
 
 class Startup(NamedTuple):
@@ -73,6 +74,7 @@ class Worker:
             is_timed=job.timeout is not None,
             stop_on_error=job.sink.stops_on_error and not job.retries,
             write_back=job.options.write_back,
+            failures_with_locals=_failures_with_locals(job, batch),
         )
         child.send(message, shipment.handles)
         child.activity = Activity(job.record, batch.first, batch.sent, job.label, batch.id)
@@ -100,3 +102,12 @@ class Worker:
                 new = Imports(new.names)
             self.child.send(protocol.Tidy(self.stale_globals, new))
             self.stale_globals, self._imports, self._is_tidy = [], imports, True
+
+
+def _failures_with_locals(job: Job, batch: Batch) -> int:
+    """Only errors that will be raised need them, and of a flood of those only the first."""
+    if job.options.return_exceptions or job.attempts.get(batch.first, 0) < job.retries:
+        return 0
+    if job.record.kind == "apply":  # Each is raised before the next call is made.
+        return _MAX_FAILURES_WITH_LOCALS
+    return 1 if job.sink.stops_on_error else _MAX_FAILURES_WITH_LOCALS - job.record.failed

@@ -16,7 +16,7 @@ from mpnb._pool.job import Job
 from mpnb._pool.scheduler import Scheduler
 from mpnb._pool.work import Batch, Loss, Slot, State
 from mpnb._pool.worker import Startup, Worker
-from mpnb._runtime import driver, outcomes
+from mpnb._runtime import driver, outcomes, stacks
 from mpnb._runtime.child import Child
 from mpnb._runtime.lanes import Lane
 from mpnb._runtime.ledger import Run
@@ -89,6 +89,10 @@ class WorkerGroup:
                 worker.open_calls.popleft()
             case protocol.Began() if slot.batch:
                 self.scheduler.began(slot.batch, time.monotonic())
+                self._engine.step()
+            case protocol.Prompt() | protocol.Resumed() if slot.batch:
+                is_there = isinstance(message, protocol.Prompt)
+                self.scheduler.at_breakpoint(slot.batch, is_there, time.monotonic())
                 self._engine.step()
             case protocol.Notice(text):
                 code, route = worker.open_calls[0]
@@ -207,6 +211,8 @@ class WorkerGroup:
             worker.child.send(protocol.Stop())
             worker.child.stop(signal.SIGINT)
             self._driver.call(self._disown, worker.child)
+        elif slot.batch and slot.batch.timed_out is not None:
+            stacks.kill_after_a_look(worker.child)
         else:
             worker.child.kill()
 
@@ -229,7 +235,9 @@ class WorkerGroup:
 
         def make_error(item: str) -> BaseException:
             if loss is Loss.TIMED_OUT:
-                return TaskTimeout(f"{item} ran for more than {job.timeout:g} s in {title}")
+                where = f", and was at {line}" if (line := stacks.line_of(child)) else ""
+                error = TaskTimeout(f"{item} ran for more than {job.timeout:g} s in {title}{where}")
+                return error.with_traceback(failures.traceback_of(stacks.frames_of(child)))
             when = "while running" if loss is Loss.DIED else "before it delivered the result of"
             why = ", to stop a cancelled call that held the GIL" if batch.cancelled else ""
             message = f"{title} {child.describe_exit()} {when} {item}{why}"

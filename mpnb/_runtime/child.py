@@ -3,6 +3,7 @@
 import signal
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -12,7 +13,8 @@ from mpnb._child.signals import PROBE_SIGNAL
 from mpnb._notebook.environment import Environment
 from mpnb._os import record
 from mpnb._os.handles import Handle
-from mpnb._runtime import driver, outbox
+from mpnb._pickling.failures import Frame
+from mpnb._runtime import driver, outbox, prompts
 from mpnb._runtime.ledger import JobRecord, Ledger, Run
 from mpnb._runtime.link import Link, Listener
 from mpnb._runtime.monitor import Monitor
@@ -67,7 +69,11 @@ class Child:
         self.is_ready = self.has_exited = False
         self.is_leaving = False  # It has been asked to end, or will be once it is idle.
         self.exitcode: int | None = None  # Also None if it could not be learned.
-        self.changed = Waiters()  # Woken when it gets its pid, and when it exits.
+        self.changed = Waiters()  # Woken when it gets its pid, tells its stack, and exits.
+        self.stack: list[Frame] = []  # As last heard,
+        self.stack_time = 0.0  # and when.
+        self.owes_stack = False  # A `StackRequest` is unanswered.
+        self.from_debugger: deque[protocol.Prompt | protocol.Resumed] = deque()
         self.items_done = self.restarts = 0  # These three count its predecessors in the slot too.
         self.last_error: str | None = None
         self._ledger = ledger
@@ -156,6 +162,9 @@ class Child:
         self.changed.wake()
 
     def on_message(self, message: protocol.FromChild, handles: Sequence[Handle]) -> None:
+        if isinstance(message, protocol.Prompt | protocol.Resumed):  # Its owner hears too.
+            self.from_debugger.append(message)
+            prompts.desk.add(self)
         if isinstance(message, protocol.Output):
             self.monitor.take(message)
         elif isinstance(message, protocol.Report):
@@ -164,6 +173,10 @@ class Child:
             self._is_handling_stop |= self._stopped_by in message.numbers
         elif isinstance(message, protocol.QueueBacklog):
             outbox.adopt(message, handles)
+        elif isinstance(message, protocol.Stack):
+            self.stack, self.stack_time = message.frames, time.monotonic()
+            self.owes_stack &= message.is_dump
+            self.changed.wake()
         elif self.owner:
             self.is_ready |= isinstance(message, protocol.Ready)
             self.owner.on_message(self, message, handles)
@@ -200,6 +213,14 @@ class Child:
     @property
     def where(self) -> str:
         return f" on {self.link.host}" if self.link and self.link.host else ""
+
+    def describe(self) -> str:
+        """Who it is, and what it is running."""
+        who, activity = f"{self.profile.name} (pid {self.pid}{self.where})", self.activity
+        if not (activity and activity.batch):
+            return who
+        item = max(activity.next, self.position(activity.batch) or 0)
+        return f"{who}, on item {item} ({activity.describe(item)}) of `{activity.job.name}`"
 
     def describe_exit(self) -> str:
         """Finish the sentence "The process ..."."""

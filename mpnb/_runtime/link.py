@@ -14,7 +14,8 @@ from mpnb._os import forkserver, record, system
 from mpnb._os.channel import RETRY_SECONDS, Channel
 from mpnb._os.handles import Handle
 from mpnb._os.server import NUMBER
-from mpnb._protocol import Control, FromChild, Start, Text, ToChild
+from mpnb._pickling import failures
+from mpnb._protocol import Control, FromChild, Stack, Start, Text, ToChild
 from mpnb._runtime import driver
 
 
@@ -69,12 +70,14 @@ class LocalLink:
         self._server: forkserver.Server | None = server or forkserver.shared_server()
         self._pipes: dict[int, tuple[int, Handle]] = {}
         self._pipe_poller = select.poll()
+        self._dump = ""
         self._channel_open = self._server_there = True
         with system.naming_the_descriptor_limit():
             self._connect(self._server)
         record.of_children[self] = self._record
         self._driver.watch(self._channel.socket.fileno(), self._read_channel)
         self._driver.watch(self._status.fd, self._read_status)
+        self._driver.watch(self._control.socket.fileno(), self._read_dump)
         for fd in self._pipes:
             self._pipe_poller.register(fd, select.POLLIN)
             self._driver.watch(fd, self._read_pipes)
@@ -167,6 +170,21 @@ class LocalLink:
                 self._pipe_poller.unregister(fd)
                 self._driver.forget(fd)
 
+    def _read_dump(self) -> None:
+        """What `faulthandler` writes, when the child gets `DUMP_SIGNAL`."""
+        try:
+            data = self._control.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except ConnectionError:
+            data = b""
+        self._dump += data.decode("ascii", "replace")
+        if not data:
+            self._driver.forget(self._control.socket.fileno())
+        elif self._listener and (frames := failures.read_dump(self._dump)):
+            self._dump = ""
+            self._listener.on_message(Stack(frames, is_dump=True), ())
+
     def _read_status(self) -> None:
         assert self._listener and self._server
         try:
@@ -203,6 +221,7 @@ class LocalLink:
             exitcode = self._record[record.EXIT] - 1
         for fd in (self._channel.socket.fileno(), self._status.fd, *self._pipes):
             self._driver.forget(fd)
+        self._driver.forget(self._control.socket.fileno())
         self._channel_open = False
         self._channel.close()
         self._control.close()

@@ -12,11 +12,11 @@ import weakref
 from collections.abc import Callable
 
 from mpnb._protocol import Profile
-from mpnb._runtime import driver
+from mpnb._runtime import driver, prompts, stacks
 from mpnb._runtime.child import Child, Owner, Starter
 from mpnb._runtime.ledger import Ledger, Running
 from mpnb._runtime.route import Route
-from mpnb.status import Span, Status
+from mpnb.status import Span, Status, WorkerStatus
 
 _MAX_SLOTS = 64
 _INTERRUPT_SECONDS = 0.6  # The prompt must be back within a second.
@@ -38,6 +38,7 @@ class Supervisor:
         self._replaced: list[Child] = []  # Still running, though their slots have been refilled.
         self._driver = driver.current()
         _supervisors.add(self)
+        prompts.prepare()
 
     # In the driver's thread.
 
@@ -74,15 +75,22 @@ class Supervisor:
     def interrupt(self) -> None:
         """Raise KeyboardInterrupt in each child. Those that take their time end unwatched."""
         children, deadline = self.running(), time.monotonic() + _INTERRUPT_SECONDS
-        for child in children:
-            self._driver.call(child.stop, signal.SIGINT)
+        try:
+            stacks.explain_interrupt(children)
+        finally:
+            for child in children:
+                self._driver.call(child.stop, signal.SIGINT)
         for child in children:
             child.wait(deadline - time.monotonic())
+
+    def stacks(self) -> stacks.Stacks:
+        """Where each child is now."""
+        return stacks.show(self.running())
 
     def status(self) -> Status:
         """A snapshot of the children and their jobs."""
         now = time.monotonic()
-        workers = tuple(child.snapshot(now) for _, child in sorted(self.children.copy().items()))
+        workers = self._workers(now)
         running: dict[int, dict[int, Running]] = collections.defaultdict(dict)
         spans = []
         for each in workers:
@@ -95,10 +103,12 @@ class Supervisor:
         jobs = self.ledger.jobs(running)
         if any(job.finished and job.finished >= now for job in jobs):
             # A job that is seen to have ended must come with its children's last state.
-            workers = tuple(
-                child.snapshot(now) for _, child in sorted(self.children.copy().items())
-            )
+            workers = self._workers(now)
         return Status(self.title, now, workers, jobs, (*self.ledger.spans(), *spans))
+
+    def _workers(self, now: float) -> tuple[WorkerStatus, ...]:
+        children, spans = sorted(self.children.copy().items()), self.ledger.spans()
+        return tuple(stacks.with_line(child.snapshot(now), child, spans) for _, child in children)
 
 
 def living() -> list[Supervisor]:

@@ -17,6 +17,18 @@ def can_wait() -> bool:
     return not sys.is_finalizing() and threading.current_thread().name != DRIVER_NAME
 
 
+class _Clock(threading.local):
+    """A timeout does not count the time that its thread spends at a child's breakpoint."""
+
+    stopped_seconds = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() - self.stopped_seconds
+
+
+clock = _Clock()
+
+
 class Waiters(list[Callable[[], object]]):
     """A list of functions to call once, at the next `wake`.
 
@@ -36,7 +48,7 @@ class Waiters(list[Callable[[], object]]):
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Whoever makes the condition true must call `wake` afterwards."""
         __tracebackhide__ = True
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else clock.now() + timeout
         try:
             while not condition():
                 lock = threading.Lock()
@@ -49,7 +61,7 @@ class Waiters(list[Callable[[], object]]):
         return True
 
     def _sleep(self, lock: threading.Lock, deadline: float) -> bool:
-        while (left := deadline - time.monotonic()) > 0:
+        while (left := deadline - clock.now()) > 0:
             if lock.acquire(timeout=min(left, _WAKE_EVERY)):
                 return True
             if not can_wait():

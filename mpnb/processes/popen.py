@@ -14,7 +14,7 @@ from mpnb._notebook.capture import Capture
 from mpnb._os import system
 from mpnb._os.handles import Handle
 from mpnb._pickling import diagnose
-from mpnb._runtime import driver
+from mpnb._runtime import driver, outcomes
 from mpnb._runtime.child import Activity, Child, Starter
 from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.route import Route
@@ -70,6 +70,7 @@ class Popen:
             self._work = None
         elif isinstance(message, protocol.ProcessFailed):
             self.error = message.summary
+            outcomes.offer_post_mortem(message)
 
     def on_exit(self, child: Child) -> None:
         code, job = child.exitcode, self._job

@@ -37,7 +37,7 @@ class Opener(NamedTuple):
                 try:
                     values[index - first] = self._value(index, outcome, item)
                 except BaseException as problem:
-                    error = problem
+                    error = problem.with_traceback(None)  # The user's frames are in its cause.
             elif type(outcome) is Raised and index in retried:
                 errors[index] = None
             elif type(outcome) is Raised:

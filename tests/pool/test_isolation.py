@@ -113,7 +113,7 @@ def test_workers_streams_follow_torchs_generator():
 
 
 def test_an_unknown_keyword_is_named(pool):
-    with pytest.raises(TypeError, match="'timeout'.*task_timeout"):
+    with pytest.raises(TypeError, match=r"'timeout'.*task_timeout"):
         pool.map(abs, [1], timeout=1)
 
 

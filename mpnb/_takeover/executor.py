@@ -74,8 +74,8 @@ class Executor(multiprocessing_takeover.HollowExecutor):
             raise ValueError("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):
             raise TypeError("initializer must be a callable")
-        set_up = (None, ()) if initializer is None else (_initialize, (initializer, (*initargs,)))
-        self.__pool = Pool(max_workers, *set_up, max_tasks_per_child)
+        set_up = None if initializer is None else _initialize
+        self.__pool = Pool(max_workers, set_up, (initializer, (*initargs,)), max_tasks_per_child)
         self.__executor = self.__pool.executor()
         self.__broken: BaseException | None = None
         self.set_size(len(self.__pool.status().workers))

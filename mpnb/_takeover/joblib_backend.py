@@ -116,6 +116,7 @@ class _Call:
 class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     supports_retrieve_callback = True
     supports_inner_max_num_threads = True
+    _pool: Pool | None = None
     _call: _Call | None = None
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -132,11 +133,11 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         options = self.backend_kwargs | options
         threads, limit = self.inner_max_num_threads, options.get("maxtasksperchild")
         if initializer := options.get("initializer"):
-            pool = _Pool(size, initializer, options.get("initargs", ()), limit, threads=threads)
+            arguments = options.get("initargs", ())
+            self._pool = _Pool(size, initializer, arguments, limit, threads=threads)
         else:
-            pool = _warm_pool(size, threads, limit)
+            self._pool = _warm_pool(size, threads, limit)
         self.parallel = parallel
-        self._pool = pool
         return size
 
     def start_call(self) -> None:
@@ -144,6 +145,7 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def submit(self, func: Any, callback: _Callback) -> None:
         if self._call is None:
+            assert self._pool
             self._call = _Call(self._pool, name_of(func.items[0][0]))
         self._call.submit(func, callback)
 
@@ -161,7 +163,7 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             self._call.end()
 
     def terminate(self) -> None:
-        vars(self).pop("_pool", None)
+        self._pool = None
         self.reset_batch_stats()
 
 

@@ -9,7 +9,7 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch.multiprocessing
-from torch.multiprocessing import start_processes as torch_start_processes
+from torch.multiprocessing.spawn import start_processes as torch_start_processes
 
 import mpnb.launch
 import mpnb.pool

@@ -13,6 +13,7 @@ from mpnb.processes import locks, pipes, process, queues
 class Context(BaseContext):
     """mpnb's classes, for a `DataLoader` or anything else that takes a multiprocessing context."""
 
+    Process: Any
     Queue: Any = queues.Queue
     JoinableQueue: Any = queues.JoinableQueue
     SimpleQueue: Any = queues.SimpleQueue

@@ -16,6 +16,7 @@ class Track:
     label: str
     done: int
     total: int | None
+    postfix: str = ""
 
 
 @dataclass(frozen=True)

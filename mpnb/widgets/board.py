@@ -1,19 +1,21 @@
 """One view over time: when it appears, which work it covers, and when it becomes a summary."""
 
-import contextvars
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
+from mpnb._compat.kernel import Cell
 from mpnb.status import Status
-from mpnb.widgets.polling import Pacer, poller
-from mpnb.widgets.scene import Recorder, Scene
+from mpnb.widgets.polling import INTERVAL, Pacer, poller
+from mpnb.widgets.scene import Recorder, Scene, is_alive
 
 APPEAR_AFTER = 0.5  # Seconds of work without a break.
 LINGER = 1.0  # A pause shorter than this, between the calls of a loop, keeps the view live.
+IDLE_INTERVAL = 1.0
 
 
 class Source(Protocol):
@@ -29,18 +31,30 @@ class Screen(Protocol):
 
     def finish(self, scene: Scene) -> None: ...
 
+    def move_to(self, cell: Cell) -> None: ...
+
 
 class Board:
-    """Follows the jobs that start from `since` until it is sealed, in any number of sources."""
+    """Follows the jobs that `recorder` picks, in any number of sources.
 
-    def __init__(self, make_screen: Callable[[], Screen], since: float) -> None:
+    A `standing` board stays live between jobs, for as long as its sources have processes.
+    """
+
+    def __init__(
+        self,
+        make_screen: Callable[[Cell], Screen],
+        recorder: Recorder,
+        *,
+        standing: bool = False,
+    ) -> None:
+        self.cell = Cell()
+        self.recorder = recorder
         self.resting = False
-        self.last_active = since
+        self.last_active = time.monotonic()
         self._make_screen = make_screen
+        self._standing = standing
         self._screen: Screen | None = None
-        self._context = contextvars.copy_context()  # Output in it goes to the calling cell.
-        self._recorder = Recorder(since)
-        self._pacer = Pacer()
+        self._pacer = Pacer(share=0.005)
         self._lock = threading.Lock()
         # `submit` takes no lock, as its caller may hold one that `status()` needs.
         self._arrivals: deque[Source] = deque()
@@ -50,10 +64,12 @@ class Board:
         # expression would be gone before its last snapshot.
         self._held: dict[weakref.ref[Source], Source] = {}
         self._busy_since: float | None = None
-        self._forced = False
-        self._changed = False
-        self._ending = False
-        self._broken = False
+        self._reruns: deque[Cell] = deque()
+        self._forced = self._changed = self._sealed = self._ending = self._broken = False
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._held)
 
     def submit(self, source: Source, force: bool) -> None:
         if id(source) in self._announced or self._broken:
@@ -69,15 +85,20 @@ class Board:
         self._arrivals.append(source)
         poller.add(self, hurry=hurry)
 
-    def seal(self, moment: float) -> None:
-        """Leave the jobs that start after `moment` to the next board."""
-        self._recorder.until = moment
-        self._ending = True
+    def seal(self) -> None:
+        """Its cell is over, so the summary need not wait for more calls."""
+        self._sealed = self._ending = True
+
+    def rerun(self, cell: Cell) -> None:
+        """Its cell is running again, which wiped the output. Go on there, with the new work too."""
+        self.cell, self._sealed = cell, False
+        self.recorder.cells.append(str(cell.id))
+        self._reruns.append(cell)
 
     def poll(self) -> bool:
         with self._lock:
             try:
-                return not self._broken and self._context.run(self._refresh)
+                return not self._broken and self.cell.run(self._refresh)
             except Exception:
                 self._broken = True
                 self._held.clear()
@@ -86,6 +107,10 @@ class Board:
 
     def _refresh(self) -> bool:
         newcomers, ending = self._take_arrivals(), self._ending
+        while self._reruns:
+            cell = self._reruns.popleft()
+            if self._screen:
+                self._screen.move_to(cell)
         if self._pacer.due:
             with self._pacer.refreshing():
                 self._take_snapshots()
@@ -103,10 +128,6 @@ class Board:
     def _quiet(self) -> bool:
         return time.monotonic() - self.last_active >= LINGER
 
-    @property
-    def _sealed(self) -> bool:
-        return self._recorder.until <= time.monotonic()
-
     def _take_arrivals(self) -> bool:
         """Tell whether any of them is new to this board."""
         known = len(self._known)
@@ -122,9 +143,9 @@ class Board:
         busy = {}
         for key in self._known:
             source = key()
-            if source is not None and self._recorder.record(key, source.status()):
+            if source is not None and self.recorder.record(key, source.status()):
                 busy[key] = source
-        for key in self._recorder.retire(key for key in self._known if key not in busy):
+        for key in self.recorder.retire(key for key in self._known if key not in busy):
             del self._known[key]
         self._held = busy
         if busy:
@@ -133,16 +154,24 @@ class Board:
             self._busy_since = self._busy_since or self.last_active
 
     def _show(self) -> None:
+        scene = self.recorder.scene()
+        living = [source for key in self._known if (source := key())] if self._standing else []
+        if living and any(map(is_alive, scene.workers)):
+            scene = replace(scene, standing=True)
+        self._pacer.interval = IDLE_INTERVAL if scene.standing and not self._held else INTERVAL
+
         worked = self.last_active - (self._busy_since or self.last_active)
-        if self._screen is None and (self._forced or worked >= APPEAR_AFTER):
-            self._screen = self._make_screen()
+        # No traceback tells of a failure in the background.
+        unheard = any(job.failed and job.background for job in scene.jobs)
+        if self._screen is None and (self._forced or unheard or worked >= APPEAR_AFTER):
+            self._screen = self._make_screen(self.cell)
         if not self._changed:
             self._busy_since = None
 
-        over = (self._sealed or self._quiet) and not self._held
+        over = (self._sealed or self._quiet) and not self._held and not scene.standing
         if self._screen and not over:
-            self._screen.draw(self._recorder.scene(), list(self._held.values()))
+            self._screen.draw(scene, living or list(self._held.values()))
         elif self._screen and (self._changed or not self.resting):
-            self._screen.finish(self._recorder.scene())
+            self._screen.finish(scene)
         self._changed = False
         self.resting = over

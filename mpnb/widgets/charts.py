@@ -1,7 +1,9 @@
 """Charts as inline SVG. Shapes stretch to any width; labels are HTML, so that they don't."""
 
 import math
+import statistics
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from mpnb.status import Span
@@ -9,8 +11,8 @@ from mpnb.widgets import text
 from mpnb.widgets.markup import Html, tag
 
 WIDTH, HEIGHT = 1000, 200  # Of the drawing's own coordinates.
-COLOURS = 8  # The style sheet's mp-c0 to mp-c7, each with a dash pattern of its own.
-MAX_POINTS = 2400  # In one chart.
+COLOURS = 8  # The style sheet's mp-c0 to mp-c7.
+MAX_POINTS = 4000  # In one chart.
 MAX_BARS = 2400  # In one timeline, roughly.
 # An untrusted notebook loses the SVG and the style sheet, and would show only stray labels.
 _ONLY_WITH_STYLES = "display:none"
@@ -19,9 +21,39 @@ Point = tuple[float, float]
 
 
 class Series(NamedTuple):
-    label: str
+    label: str  # Shown under the pointer. Lines without one are drawn more cheaply.
     points: Sequence[Point]
     colour: int = 0
+    key: int | None = None  # Lines and rows with one key light up together.
+    wild: bool = False  # It is marked, and has no say in the scale.
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+    log: bool = False
+
+    def place(self, value: float) -> float:
+        """From 0 to 1. What is out of range runs along the edge."""
+        value = min(max(value, self.low), self.high)
+        if self.log:
+            return (math.log(value) - math.log(self.low)) / (
+                math.log(self.high) - math.log(self.low)
+            )
+        # Halved, so that the range of two huge values doesn't overflow.
+        span = self.high / 2 - self.low / 2
+        return (value / 2 - self.low / 2) / span if span else 0.5
+
+    def ticks(self, most: int, finest: float = 1e-300) -> list[float]:
+        """Round numbers in its range."""
+        if self.log:
+            powers = Axis(math.log10(self.low), math.log10(self.high)).ticks(most, finest=1)
+            return [10.0**power for power in powers]
+        rough = max(self.high / most - self.low / most, finest, abs(self.high) * 1e-12)
+        unit: float = 10 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)
+        counts = range(math.ceil(self.low / step - 1e-9), math.floor(self.high / step + 1e-9) + 1)
+        return [count * step for count in counts] if self.high > self.low else [self.low]
 
 
 def line_chart(
@@ -32,62 +64,91 @@ def line_chart(
     format_x: Callable[[float], str] = text.duration,
     format_y: Callable[[float], str] = text.number,
     area: bool = False,
-    top: float = -math.inf,
+    top: float | None = None,
     marks: Iterable[float] = (),
+    legend: bool = True,
 ) -> Html:
-    """Lines on shared axes, with a legend for two to eight of them. NaN leaves a gap.
+    """Lines on shared axes. NaN leaves a gap, and where most values would lie flat the scale is log.
 
-    With `area`, the lines are filled and the vertical axis starts at zero. That axis reaches
-    at least `top`. A dotted upright line is drawn at each x in `marks`.
+    With `area`, the lines are filled and the vertical axis starts at zero. It ends at any `top`.
+    A dotted upright line is drawn at each x in `marks`.
     """
-    limit = max(MAX_POINTS // max(len(series), 8), 16)
+    limit = max(MAX_POINTS // max(len(series), 12), 8)
     series = [each._replace(points=_thin(each.points, limit)) for each in series]
-    xs = [x for each in series for x, _ in each.points] or [0.0]
-    ys = [y for each in series for _, y in each.points if math.isfinite(y)] or [0.0]
-    left, right, low, high = min(xs), max(xs), 0.0 if area else min(ys), max(*ys, top)
-    left = _from_zero_if_near(left, right)
+    xs = [each.points[end][0] for each in series if each.points for end in (0, -1)] or [0.0]
+    tame = [each for each in series if not each.wild] or series
+    ys = [y for each in tame for _, y in each.points if math.isfinite(y)] or [0.0]
+    low, high = 0.0 if area else min(ys), top or max(ys)
+    x = Axis(_from_zero_if_near(min(xs), max(xs)), max(xs))
+    y = Axis(low, high, log=0 < low < high / 100 and statistics.median(ys) < high / 10)
 
+    ticks = [0, top / 2, top] if top else y.ticks(6)
+    labels = [format_y(tick) for tick in ticks]
+    if len(set(labels)) < len(labels):
+        labels = [f"{tick:.12g}" for tick in ticks]
+    y_axis = tag(
+        "div.y-axis",
+        *(
+            tag("span", f"{label} ", style=f"bottom:{y.place(tick):.1%}")
+            for tick, label in zip(ticks, labels, strict=True)
+        ),
+        style=f"width:{max(map(len, labels), default=0)}ch",
+    )
+    grid = [tag("i.grid", style=f"bottom:{y.place(tick):.1%}") for tick in ticks]
+    layers = [*grid, *_lines(series, x, y, area)]
+    if uprights := "".join(f"M{x.place(at) * WIDTH:.0f} 0V{HEIGHT}" for at in marks):
+        layers.append(_drawing(HEIGHT, [tag("path.mark", d=uprights)]))
+
+    keys = colour_legend([(each.label, each.colour) for each in series]) if legend else ""
+    scale = tag("span.muted.scale", " log scale") if y.log else ""
+    caption = tag("div.caption", tag("b", title), " ", tag("span.muted", note), scale, keys)
+    look = "div.chart.crowd" if len(series) > COLOURS else "div.chart"
+    return tag(look, caption, _frame(title, y_axis, layers, x, format_x))
+
+
+def _lines(series: Sequence[Series], x: Axis, y: Axis, area: bool) -> list[Html]:
     def place(point: Point) -> str:
-        across, up = _fraction(point[0], left, right), _fraction(point[1], low, high)
-        return f"{across * WIDTH:.0f} {(1 - up) * HEIGHT:.0f}"
+        return f"{x.place(point[0]) * WIDTH:.0f} {(1 - y.place(point[1])) * HEIGHT:.0f}"
 
-    uprights = "".join(f"M{_fraction(x, left, right) * WIDTH:.0f} 0V{HEIGHT}" for x in marks)
-    shapes = [tag("path.mark", d=uprights)] if uprights else []
-    for _, points, colour in series:
+    layers, unnamed = [], dict[int, list[str]]()
+    for label, points, colour, key, wild in series:
         runs = [[place(point) for point in run] for run in _finite_runs(points)]
         # "h0" gives a lone point a length, so that it is drawn as a dot.
         line = "".join(f"M{' '.join(run)}h0" for run in runs)
+        if not label and not area:
+            unnamed.setdefault(colour % COLOURS, []).append(line)
+            continue
+        shapes = [tag("path.line", d=line)]
         if area:
             under = "".join(f"M{' '.join(run)}V{HEIGHT}H{run[0].split()[0]}z" for run in runs)
-            shapes.append(tag(f"path.area.c{colour % COLOURS}", d=under))
-        shapes.append(tag(f"path.line.c{colour % COLOURS}", d=line))
-    return tag(
-        "div.chart",
-        tag("div.caption", tag("b", title), " ", tag("span.muted", note), _series_legend(series)),
-        _frame(
-            tag("div.y-axis", tag("span", format_y(high)), " ", tag("span", format_y(low))),
-            _drawing(title, HEIGHT, shapes),
-            [format_x(left), format_x(right)],
-        ),
-    )
+            shapes.append(tag("path.area", d=under))
+        reach = " ".join(spot for run in runs for spot in (*run[::3], run[-1]))
+        shapes.append(tag("polyline.reach", points=reach))  # Wider, for the pointer.
+        flag = ""
+        if wild:
+            gone = next((at for at, value in points if not y.low <= value <= y.high), points[-1][0])
+            flag = tag("span.flag", "▲", style=f"left:{x.place(gone):.1%}")
+        look = f".c{colour % COLOURS}" + ".wild" * wild + ("" if key is None else f".k{key}")
+        tip = tag("span.tip", text.clip(label, 200)) if label else ""
+        layers.append(tag(f"div.series{look}", _drawing(HEIGHT, shapes), flag, tip))
+    crowd = [tag(f"path.line.c{colour}", d="".join(lines)) for colour, lines in unnamed.items()]
+    return [tag("div.series", _drawing(HEIGHT, crowd)), *layers] if crowd else layers
 
 
-def lanes(workers: Sequence[int], spans: Sequence[Span], origin: float) -> Html:
+def lanes(workers: Sequence[tuple[str, Sequence[Span]]], origin: float) -> Html:
     """A timeline with a lane per worker and a bar per batch. Times count from `origin`."""
-    right = max(span.end for span in spans) - origin
-    left = _from_zero_if_near(max(min(span.start for span in spans) - origin, 0), right)
+    times = [at - origin for _, spans in workers for each in spans for at in (each.start, each.end)]
+    x = Axis(_from_zero_if_near(max(min(times), 0), max(times)), max(times))
     pitch = 20 if len(workers) <= 8 else max(160 // len(workers), 4)
     gap = 4 if pitch > 8 else 1
     finest = max(3, WIDTH * len(workers) // MAX_BARS)
 
-    rows = {worker: row for row, worker in enumerate(workers)}
     bars: dict[tuple[str, int], list[list[float]]] = {}
-    for span in spans:
-        if span.worker in rows:
-            start = _fraction(span.start - origin, left, right) * WIDTH
-            end = _fraction(span.end - origin, left, right) * WIDTH
+    for row, (_, spans) in enumerate(workers):
+        for span in spans:
+            start, end = x.place(span.start - origin) * WIDTH, x.place(span.end - origin) * WIDTH
             outcome = "failed" if span.outcome == "died" else span.outcome
-            lane = bars.setdefault((outcome, rows[span.worker]), [])
+            lane = bars.setdefault((outcome, row), [])
             # Bars too thin to tell apart become one.
             if lane and start >= lane[-1][0] and end - lane[-1][1] < finest:
                 lane[-1][1] = max(end, lane[-1][1])
@@ -109,23 +170,24 @@ def lanes(workers: Sequence[int], spans: Sequence[Span], origin: float) -> Html:
     every = math.ceil(16 / pitch)
     labels = [
         tag("span", f"{worker} ", style=f"height:{pitch * every}px;line-height:{max(pitch, 10)}px")
-        for worker in workers[::every]
+        for worker, _ in workers[::every]
     ]
     height = pitch * len(workers)
-    return _frame(
-        tag("div.y-axis.lanes", *labels, style=f"height:{height}px"),
-        _drawing(
-            "Timeline",
-            height,
-            [tag(f"path.span-{outcome}", d=path) for outcome, path in paths.items() if path],
-            style=f"height:{height}px;stroke-width:{int(pitch > 8)}",
-        ),
-        [text.duration(left + (right - left) * step / 4) for step in range(5)],
-    )
+    shapes = [tag(f"path.span-{outcome}", d=path) for outcome, path in paths.items() if path]
+    drawing = _drawing(height, shapes, style=f"stroke-width:{int(pitch > 8)}")
+    y_axis = tag("div.y-axis.lanes", *labels)
+    return _frame("Timeline", y_axis, [drawing], x, text.duration, style=f"height:{height}px")
 
 
-def legend(keys: Iterable[Html]) -> Html:
+def key_row(keys: Iterable[Html]) -> Html:
     return tag("span.legend", *keys, style=_ONLY_WITH_STYLES)
+
+
+def colour_legend(names: Sequence[tuple[str, int]]) -> Html:
+    if not 1 < len(names) <= COLOURS:
+        return Html()
+    keys = ((tag(f"i.dot.c{colour % COLOURS}"), text.clip(name, 40)) for name, colour in names)
+    return key_row(tag("span", dot, f"{name} ") for dot, name in keys)
 
 
 def _from_zero_if_near(low: float, high: float) -> float:
@@ -136,37 +198,23 @@ def _box(x: float, y: float, width: float, height: float) -> str:
     return f"M{x:.1f} {y:.1f}h{width:.1f}v{height:.1f}h-{width:.1f}z"
 
 
-def _frame(y_axis: Html, drawing: Html, x_labels: Iterable[str]) -> Html:
-    x_axis = tag("div.x-axis", *(tag("span", f"{label} ") for label in x_labels))
-    return tag("div.axes", y_axis, drawing, x_axis, style=_ONLY_WITH_STYLES)
+def _frame(
+    label: str,
+    y_axis: Html,
+    layers: Sequence[Html],
+    x: Axis,
+    format_x: Callable[[float], str],
+    **attributes: str,
+) -> Html:
+    ticks = x.ticks(6, finest=1 if x.high - x.low >= 1 else 1e-3)
+    labels = (tag("span", f"{format_x(at)} ", style=f"left:{x.place(at):.1%}") for at in ticks)
+    plot = tag("div.plot", *layers, role="img", aria_label=label, **attributes)
+    return tag("div.axes", y_axis, plot, tag("div.x-axis", *labels), style=_ONLY_WITH_STYLES)
 
 
-def _drawing(label: str, height: int, shapes: Iterable[Html], **attributes: str) -> Html:
+def _drawing(height: int, shapes: Iterable[Html], **attributes: str) -> Html:
     box = f"0 0 {WIDTH} {height}"
-    return tag(
-        "svg.plot",
-        *shapes,
-        viewBox=box,
-        preserveAspectRatio="none",
-        role="img",
-        aria_label=label,
-        **attributes,
-    )
-
-
-def _series_legend(series: Sequence[Series]) -> Html:
-    if not 1 < len(series) <= COLOURS:
-        return Html()
-    keys = (
-        tag("span", tag("svg.key", tag(f"path.line.c{colour % COLOURS}", d="M1 4h20")), label, " ")
-        for label, _, colour in series
-    )
-    return legend(keys)
-
-
-def _fraction(value: float, low: float, high: float) -> float:
-    # Halved, so that the range of two huge values doesn't overflow.
-    return max((value / 2 - low / 2) / (high / 2 - low / 2), 0) if high / 2 > low / 2 else 0
+    return tag("svg", *shapes, viewBox=box, preserveAspectRatio="none", **attributes)
 
 
 def _thin(points: Sequence[Point], limit: int) -> Sequence[Point]:
@@ -174,15 +222,13 @@ def _thin(points: Sequence[Point], limit: int) -> Sequence[Point]:
     if len(points) <= limit:
         return points
     stride = math.ceil(2 * len(points) / limit)
+    if limit < 40:  # In such a crowd no spike could be seen, and looking for them takes long.
+        return [*points[: -1 : stride // 2], points[-1]]
     kept = [points[0]]
     for start in range(0, len(points), stride):
         stretch = points[start : start + stride]
-        kept += sorted({min(stretch, key=_height), max(stretch, key=_height)})
+        kept += sorted({min(stretch, key=itemgetter(1)), max(stretch, key=itemgetter(1))})
     return [*kept, points[-1]]
-
-
-def _height(point: Point) -> float:
-    return point[1]
 
 
 def _finite_runs(points: Sequence[Point]) -> list[list[Point]]:

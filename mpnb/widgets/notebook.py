@@ -1,133 +1,82 @@
-"""Live views in a notebook, made of stock widgets."""
+"""A scene in a notebook, as a card of stock widgets."""
 
 import weakref
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import ipywidgets
-from IPython.display import DisplayHandle
 
-from mpnb.widgets import panels
-from mpnb.widgets.board import Source
+from mpnb._compat.kernel import Cell
+from mpnb.widgets import panels, plain
+from mpnb.widgets.board import Board, Source
 from mpnb.widgets.controls import Controls
-from mpnb.widgets.markup import style_sheet
+from mpnb.widgets.live import LiveOutput
+from mpnb.widgets.markup import Html
 from mpnb.widgets.meters import Meters
-from mpnb.widgets.plain import describe
-from mpnb.widgets.polling import INTERVAL, Pacer, poller
-from mpnb.widgets.scene import Scene, scene_of
-from mpnb.widgets.static import summary_bundle
-
-IDLE_INTERVAL = 1.0
+from mpnb.widgets.polling import Pacer, poller
+from mpnb.widgets.scene import Recorder, Scene
 
 
-class LiveView(ipywidgets.VBox):  # type: ignore[misc]
-    """The widgets that show a scene. Each sends a message only when its HTML changes."""
+class _Panels:
+    """Panels that are drawn together. Each sends a message only when its HTML changes."""
 
-    def __init__(self) -> None:
-        self._overview = ipywidgets.HTML()
-        self._details = [ipywidgets.HTML().add_class("mp-detail") for _ in panels.DETAILS]
-        self._details_pacer = Pacer(0.5, share=0.005)
-        self._controls = Controls()
-        # The toggle is never redrawn, so it stays as the user left it.
-        toggle = ipywidgets.HTML(style_sheet() + panels.toggle())
-        footer = ipywidgets.HBox([toggle, *self._controls.widgets]).add_class("mp-footer")
-        super().__init__([self._overview, footer, *self._details])
-        self.add_class("mp-card")
+    def __init__(self, parts: Sequence[tuple[Callable[[Scene], Html], str]], share: float) -> None:
+        self._draw = [panel for panel, _ in parts]
+        self.widgets = [ipywidgets.HTML().add_class(f"mp-{box}") for _, box in parts]
+        self._pacer = Pacer(0.6, share)
 
-    def draw(self, scene: Scene, sources: Sequence[Source], *, final: bool = False) -> None:
-        self._overview.value = panels.overview(scene)
-        self._controls.update(scene, sources)
-        if self._details_pacer.due or final:
-            with self._details_pacer.refreshing():
-                for widget, panel in zip(self._details, panels.DETAILS, strict=True):
+    def draw(self, scene: Scene) -> None:
+        if self._pacer.due:
+            with self._pacer.refreshing():
+                for widget, panel in zip(self.widgets, self._draw, strict=True):
                     widget.value = panel(scene)
 
-    def bundle(self, scene: Scene) -> dict[str, Any]:
-        return {**self._repr_mimebundle_(), "text/plain": describe(scene)}
 
-
-class CellScreen:
-    """A live view that gives way to static HTML, which a saved notebook keeps."""
-
-    def __init__(self) -> None:
-        self._output = DisplayHandle()
-        self._displayed = False
+class CardScreen:
+    def __init__(self, cell: Cell | None) -> None:
+        self.output = LiveOutput(cell)
         self._meters = Meters()
-        self._view: LiveView | None = None
+        self._live = False
 
     def draw(self, scene: Scene, busy: Sequence[Source]) -> None:
         scene = self._meters.measure(scene)
-        if self._view is None:
-            self._view = LiveView()
-            self._view.draw(scene, busy)
-            self._show(self._view.bundle(scene))
-        else:
-            self._view.draw(scene, busy)
+        if not self._live:
+            self._overview, self._controls = ipywidgets.HTML(), Controls()
+            self._sweep = _Panels(panels.SWEEP, share=0.006)
+            self._details = _Panels(panels.DETAILS, share=0.003)
+        self._overview.value = panels.overview(scene)
+        self._controls.update(scene, busy, self.output.takes_clicks())
+        self._sweep.draw(scene)
+        self._details.draw(scene)
+        if not self._live:
+            self._live = True
+            # The toggle is never redrawn, so it stays as the user left it.
+            toggle = ipywidgets.HTML(panels.toggle())
+            footer = ipywidgets.HBox([toggle, *self._controls.widgets]).add_class("mp-footer")
+            parts = [self._overview, *self._sweep.widgets, footer, *self._details.widgets]
+            self.output.show(parts, plain.describe(scene))
 
     def finish(self, scene: Scene) -> None:
-        self._show(summary_bundle(self._meters.measure(scene, final=True)))
-        if self._view is not None:
-            close_tree(self._view)
-            self._view = None
+        self._live = False
+        if scene.calls:
+            scene = self._meters.measure(scene, final=True)
+            self.output.finish(panels.summary(scene), plain.describe(scene))
+        else:  # Workers were started, and given nothing to do.
+            self.output.finish("", "")
 
-    def _show(self, bundle: dict[str, Any]) -> None:
-        self._output.display(bundle, raw=True, update=self._displayed)
-        self._displayed = True
-
-
-class Dashboard(LiveView):
-    """Follows one source, busy or idle, until it is closed or has no processes left."""
-
-    def __init__(self, source: Source) -> None:
-        super().__init__()
-        self._source = weakref.ref(source)
-        self._meters = Meters()
-        self._pacer = Pacer()
-        self._output = DisplayHandle()
-        self._scene = scene_of(source.status())
-        self.draw(self._scene, [source])
-
-    def poll(self) -> bool:
-        if self.comm is None:
-            return False
-        if not self._pacer.due:
-            return True
-        self._pacer.interval = INTERVAL if self._scene.state == "running" else IDLE_INTERVAL
-        with self._pacer.refreshing():
-            source = self._source()
-            if source is not None:
-                self._scene = self._meters.measure(scene_of(source.status()))
-                if self._scene.standing or self._scene.state == "running":
-                    self.draw(self._scene, [source])
-                    return True
-        self._scene = replace(self._scene, standing=False)
-        self.draw(self._scene, [], final=True)
-        self._output.update(summary_bundle(self._scene), raw=True)
-        return False
-
-    def _ipython_display_(self) -> None:
-        self._output.display(self.bundle(self._scene), raw=True)
-        poller.add(self)
+    def move_to(self, cell: Cell) -> None:
+        self.output.move_to(cell)
 
 
-_dashboards: weakref.WeakKeyDictionary[Source, Dashboard] = weakref.WeakKeyDictionary()
+_dashboards: weakref.WeakKeyDictionary[Source, LiveOutput] = weakref.WeakKeyDictionary()
 
 
-def dashboard(source: Source) -> Dashboard:
+def dashboard(source: Source) -> LiveOutput:
     """One per source, so that re-running a cell doesn't add to the work of drawing."""
-    view = _dashboards.get(source)
-    if view is None or view.comm is None:
-        view = _dashboards[source] = Dashboard(source)
-    poller.add(view)
-    return view
-
-
-def close_tree(widget: ipywidgets.Widget) -> None:
-    """Close a widget with all its parts, each of which ipywidgets would otherwise keep forever."""
-    parts = [getattr(widget, name, None) for name in ("layout", "style")]
-    children = getattr(widget, "children", ())
-    widget.close()
-    for part in (*children, *parts):
-        if part is not None:
-            close_tree(part)
+    output = _dashboards.get(source)
+    if output is None or output.comm is None:
+        screen = CardScreen(None)
+        output = _dashboards[source] = screen.output
+        board = Board(lambda _: screen, Recorder(), standing=True)
+        board.submit(source, force=True)
+        poller.poll_now(board)
+    return output

@@ -1,23 +1,26 @@
 """A scene as plain text, for terminals and for whatever can't show HTML."""
 
 from mpnb.status import SharedMemory
-from mpnb.widgets import text
+from mpnb.widgets import items, text
 from mpnb.widgets.scene import Progress, Scene
 
 BAR_WIDTH = 20
 
 
 def describe(scene: Scene) -> str:
-    lines = [f"{scene.title}: {scene.state}"]
-    return "\n".join(lines + [progress_line(row, scene.missed_calls) for row in scene.progress])
+    lines = [f"{scene.title}: {scene.state}", *map(progress_line, scene.progress)]
+    for message, runs in list(items.failures(scene).items())[: items.MAX_ERRORS]:
+        more = f" and {len(runs) - 1:,} more" if len(runs) > 1 else ""
+        lines.append(f"{text.clip(runs[0].name, 60)}{more}: {text.clip(message, 200)}")
+    return "\n".join(lines)
 
 
-def progress_line(row: Progress, lower_bound: bool = False) -> str:
+def progress_line(row: Progress) -> str:
     head = f"{text.clip(row.name, 30)} ({row.label})"
     if row.state == "running" and row.total:
         filled = BAR_WIDTH * (row.done + row.failed) // row.total
         head += f" [{'#' * filled:-<{BAR_WIDTH}}]"
-    facts = [f"at least {row.count}" if lower_bound else row.count]
+    facts = [row.count]
     if row.failed:
         facts.append(f"{row.failed:,} failed")
     if row.unfinished:
@@ -27,8 +30,8 @@ def progress_line(row: Progress, lower_bound: bool = False) -> str:
 
 def describe_workers(scene: Scene) -> str:
     return "\n".join(
-        f"worker {each.index} (pid {each.pid}): {each.state}, {each.items_done:,} done"
-        for each in scene.workers
+        f"{noun} {each.index} (pid {each.pid}): {each.state}, {each.items_done:,} done"
+        for noun, each, *_ in scene.lanes
     )
 
 

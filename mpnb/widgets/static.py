@@ -1,16 +1,14 @@
 """Outputs that need no kernel once they are shown, as HTML with a plain-text twin."""
 
+from dataclasses import replace
+
 from mpnb.status import SharedMemory, Status
-from mpnb.widgets import panels, plain
+from mpnb.widgets import details, panels, plain
 from mpnb.widgets.markup import card
 from mpnb.widgets.meters import Meters
 from mpnb.widgets.scene import Scene, scene_of
 
 Bundle = dict[str, str]
-
-
-def summary_bundle(scene: Scene) -> Bundle:
-    return {"text/html": panels.summary(scene), "text/plain": plain.describe(scene)}
 
 
 def status_bundle(status: Status) -> Bundle:
@@ -23,5 +21,5 @@ def status_bundle(status: Status) -> Bundle:
 
 def memory_bundle(memory: SharedMemory, status: Status | None) -> Bundle:
     """`status` lets the holders of each block be named as workers."""
-    scene = Scene("", (), status.workers if status else (), (), memory=memory)
-    return {"text/html": card(panels.memory(scene)), "text/plain": plain.describe_memory(memory)}
+    scene = replace(scene_of(status) if status else Scene(""), memory=memory)
+    return {"text/html": card(details.memory(scene)), "text/plain": plain.describe_memory(memory)}

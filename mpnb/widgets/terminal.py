@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
+from mpnb._compat.kernel import Cell
 from mpnb.widgets import text
 from mpnb.widgets.board import Source
 from mpnb.widgets.plain import progress_line
@@ -36,7 +37,7 @@ class TerminalScreen:
         at_prompt = hasattr(sys, "ps1") and not any(row.blocking for row in running)
         if at_prompt or not scene.progress:
             return
-        line = progress_line((running or scene.progress)[-1], scene.missed_calls)
+        line = progress_line((running or scene.progress)[-1])
         if len(running) > 1:
             line += f" (+{text.plural(len(running) - 1, 'job')})"
         columns = os.get_terminal_size(self._stream.fileno()).columns or 80
@@ -50,11 +51,14 @@ class TerminalScreen:
     def finish(self, scene: Scene) -> None:
         with self._lock:
             if self._guards and not self._mid_line:
-                lines = (progress_line(row, scene.missed_calls) for row in scene.progress)
+                lines = (progress_line(row) for row in scene.progress)
                 self._put(ERASE + "".join(f"{line}\n" for line in lines))
             self._drawn = False
             self._unguard_streams()
         atexit.unregister(self._exit)
+
+    def move_to(self, cell: Cell) -> None:
+        """A terminal has only one place."""
 
     def _exit(self) -> None:
         """Leave no line of unfinished work for the shell's prompt to land on."""

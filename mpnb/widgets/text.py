@@ -12,8 +12,10 @@ def size(nbytes: float) -> str:
     return f"{_three_digits(nbytes)} TiB"
 
 
-def duration(seconds: float) -> str:
+def duration(seconds: float | None) -> str:
     """0.25 -> "250 ms", 2.0 -> "2.0 s", 2 -> "2 s", 75 -> "1 min 15 s"."""
+    if seconds is None:
+        return ""
     if seconds < 0.0005:
         return "0 s"
     if seconds < 0.9995:

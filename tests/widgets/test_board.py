@@ -1,6 +1,5 @@
 """When a view appears and ends, with a hand-driven source and a screen that only records."""
 
-import math
 import queue
 import threading
 import time
@@ -13,6 +12,7 @@ from mpnb.status import JobStatus, Status
 from mpnb.widgets import polling
 from mpnb.widgets.board import Board
 from mpnb.widgets.polling import Pacer, poller
+from mpnb.widgets.scene import Recorder
 
 
 class HandDriven:
@@ -56,14 +56,14 @@ def screen():
 
 @pytest.fixture
 def board(screen):
-    yield Board(lambda: screen, -math.inf)
+    yield Board(lambda cell: screen, Recorder())
     for thread in threading.enumerate():
         if thread.name == "mpnb-views":
             thread.join()  # It ends by itself once nothing is watched.
 
 
 def end_cell(board):
-    board.seal(time.monotonic())
+    board.seal()
     poller.poll_now(board)
 
 
@@ -79,6 +79,16 @@ def test_brief_work_shows_nothing(board, screen):
     board.submit(source, False)
     end_cell(board)
     assert screen.calls.empty()
+
+
+def test_brief_work_that_fails_in_the_background_shows(board, screen):
+    source = HandDriven()
+    source.start()
+    source.end()
+    source.jobs = (replace(source.jobs[0], state="failed", done=0, failed=1),)
+    board.submit(source, False)
+    end_cell(board)
+    assert screen.next("finish").state == "failed"
 
 
 def test_forced_work_has_its_summary_by_the_end_of_the_cell(board, screen):

@@ -4,24 +4,20 @@ import io
 import math
 import os
 from dataclasses import replace
-from xml.etree import ElementTree
 
 import pytest
 from matplotlib import font_manager
 
 from mpnb.status import (
-    Curve,
-    JobStatus,
     SharedBlock,
     SharedMemory,
     Span,
-    Status,
     Track,
     WorkerStatus,
 )
-from mpnb.widgets import charts, panels, plain, text, timeline
-from mpnb.widgets.markup import style_sheet
+from mpnb.widgets import charts, details, panels, plain, text, timeline
 from mpnb.widgets.scene import KEPT_SOURCES, Recorder, Usage, scene_of
+from tests.widgets.snapshots import finished, item, job, parse, rows, status, texts, words
 
 HOSTILE = '<img src=x onerror="alert(1)"> & $\\frac{$'
 
@@ -30,31 +26,6 @@ HOSTILE = '<img src=x onerror="alert(1)"> & $\\frac{$'
 def closed_fonts(no_leaks):
     yield
     font_manager._get_font.cache_clear()  # Their open files would count as leaks.
-
-
-def job(id=0, **changes):
-    return replace(
-        JobStatus(id, "fit", "map", "running", 100, 20, 0, 2, 0.0, None, False), **changes
-    )
-
-
-def finished(id, started=0.0, **changes):
-    ended = {"state": "done", "done": 100, "running": 0, "finished": started + 1}
-    return job(id, started=started, **{**ended, **changes})
-
-
-def status(*jobs, workers=2, spans=(), time=10.0):
-    if isinstance(workers, int):
-        workers = [WorkerStatus(index, 1000 + index, "running") for index in range(workers)]
-    return Status("Pool", time, tuple(workers), jobs, tuple(spans))
-
-
-def parse(html):
-    return ElementTree.fromstring(f"<root>{html.replace(style_sheet(), '')}</root>")
-
-
-def words(html):
-    return "".join(parse(html).itertext())
 
 
 @pytest.mark.parametrize(
@@ -83,9 +54,21 @@ def test_clip_leaves_no_control_characters():
     assert text.clip("a\n  b\x1b[2Jcdefgh", 9) == "a b?[2Jc…"
 
 
-def test_progress_has_counts_rate_and_time_left():
-    shown = words(panels.overview(scene_of(status(job(failed=5)))))
-    assert "20 / 100 · 2 running · 5 failed · 2.5/s · 30 s left" in shown
+def test_the_time_left_is_the_truth_for_equal_items():
+    """Twenty items of two seconds, on four workers."""
+    for now in (2.1, 3.0, 3.9, 4.1, 7.0, 8.5, 9.9):
+        done = int(now // 2) * 4
+        spans = [Span(n % 4, 0, n, 1, n // 4 * 2, n // 4 * 2 + 2, "done") for n in range(done)]
+        spans += [Span(n, 0, done + n, 1, done / 2, now, "running") for n in range(4)]
+        scene = scene_of(status(job(total=20, done=done, running=4), spans=spans, time=now))
+        assert scene.progress[0].left == pytest.approx(10 - now)
+    assert "16 / 20 · 4 running · 1 s left" in words(panels.overview(scene))
+
+
+def test_the_time_left_of_many_tiny_items_follows_their_rate():
+    spans = [Span(0, 0, 0, 500, 5, 6, "done"), Span(0, 0, 500, 500, 9, 10, "running")]
+    snapshot = status(job(total=2000, done=500), spans=spans)
+    assert scene_of(snapshot).progress[0].left == pytest.approx(15)
 
 
 def test_an_unknown_length_promises_no_time_left():
@@ -110,15 +93,17 @@ def test_users_text_stays_text_everywhere():
     worker = WorkerStatus(
         0,
         1,
-        "dead",
+        "running",
         host=HOSTILE,
         device=HOSTILE,
         item_repr=HOSTILE,
-        last_error=HOSTILE,
-        tracks=(Track(HOSTILE, 1, 2),),
-        curves=(Curve(HOSTILE, ((0, 1), (1, 2))),),
+        job=0,
+        item=7,
+        tracks=(Track(HOSTILE, 1, 2, HOSTILE),),
     )
-    snapshot = replace(status(job(name=HOSTILE), workers=[worker]), title=HOSTILE)
+    listed = [item(n, 1, 2, name=HOSTILE, error=HOSTILE, **{HOSTILE: n * HOSTILE}) for n in (0, 1)]
+    failing = job(name=HOSTILE, items=tuple(listed), failed=2)
+    snapshot = replace(status(failing, workers=[worker]), title=HOSTILE)
     memory = SharedMemory((SharedBlock(HOSTILE, (1,), HOSTILE, 4, ()),), 0, 0, 100)
     root = parse(panels.summary(replace(scene_of(snapshot), memory=memory)))
     assert root.find(".//img") is None
@@ -128,14 +113,12 @@ def test_users_text_stays_text_everywhere():
 
 
 def test_the_table_has_a_column_for_each_thing_that_is_known():
-    busy = WorkerStatus(0, 7, "running", item=3, item_repr="'x'", item_seconds=1.5, items_done=9)
+    busy = WorkerStatus(
+        0, 7, "running", job=0, item=3, item_repr="'x'", item_seconds=1.5, items_done=9
+    )
     scene = replace(scene_of(status(job(), workers=[busy])), usage={7: Usage(0.5, 2 << 20)})
 
-    def table(scene):
-        head, row = parse(panels.workers(scene)).iter("tr")
-        return {h.text: "".join(cell.itertext()) for h, cell in zip(head, row, strict=True)}
-
-    assert table(scene) == {
+    assert rows(details.workers(scene))[0] == {
         "#": "0",
         "PID": "7",
         "State": "● running",
@@ -147,29 +130,22 @@ def test_the_table_has_a_column_for_each_thing_that_is_known():
         "Device": "cpu",
         "Restarts": "0",
     }
-    remote = table(replace(scene, workers=(replace(busy, host="node1", gpu_bytes=1 << 30),)))
+    far = scene.lanes[0]._replace(worker=replace(busy, host="node1", gpu_bytes=1 << 30))
+    (remote,) = rows(details.workers(replace(scene, lanes=(far,))))
     assert (remote["Host"], remote["GPU memory"]) == ("node1", "1 GiB")
     assert "CPU" not in remote  # Pid 7 on this machine is some other process.
-
-
-def test_an_old_error_stays_out_of_the_overview():
-    worker = WorkerStatus(0, 1, "running", last_error="ValueError: old")
-    assert "old" not in words(panels.overview(scene_of(status(job(), workers=[worker]))))
-    failing = status(job(), workers=[worker], spans=[Span(0, 0, 0, 1, 1, 2, "failed")])
-    assert "ValueError: old" in words(panels.overview(scene_of(failing)))
 
 
 def test_blocks_name_their_holders():
     block = SharedBlock("X", (3, 4), "torch.float32", 48, (os.getpid(), 1001, 1))
     scene = replace(scene_of(status(job())), memory=SharedMemory((block,), 0, 1024, 1 << 30))
-    shown = words(panels.memory(scene))
+    shown = words(details.memory(scene))
     assert "48 B in 1 block · 1 KiB kept for reuse · 1 GiB available" in shown
     assert "X3 × 4float3248 Bhere + worker 1 + 1 other" in shown
 
 
 def test_the_size_of_a_view_is_bounded():
-    curve = Curve("loss", tuple((step / 500, math.sin(step)) for step in range(5000)))
-    workers = [WorkerStatus(index, index + 1, "running", curves=(curve,)) for index in range(64)]
+    workers = [WorkerStatus(index, index + 1, "running") for index in range(64)]
     spans = [Span(n % 64, 0, n, 1, n / 5000, (n + 60) / 5000, "done") for n in range(50_000)]
     jobs = [finished(n, name=f"f{n}") for n in range(500)]
     assert len(panels.summary(scene_of(status(*jobs, workers=workers, spans=spans)))) < 200_000
@@ -177,8 +153,8 @@ def test_the_size_of_a_view_is_bounded():
 
 def test_a_chart_keeps_spikes_and_breaks_at_nan():
     points = [(float(x), 0.0) for x in range(10_000)]
-    points[4321] = (4321.0, 77.0)
-    assert "77" in words(charts.line_chart("loss", [charts.Series("0", points)]))
+    points[4321] = (4321.0, 80.0)
+    assert " 80 " in words(charts.line_chart("loss", [charts.Series("0", points)]))
 
     broken = charts.Series("0", [(0, 1), (1, 2), (2, math.nan), (3, math.inf), (4, 1)])
     path = parse(charts.line_chart("loss", [broken])).find(".//path").get("d")
@@ -186,53 +162,62 @@ def test_a_chart_keeps_spikes_and_breaks_at_nan():
 
 
 def test_the_live_timeline_has_a_bar_per_batch():
-    spans = [Span(0, 0, n, 2, n, n + 1, "done") for n in range(5)] + [
-        Span(1, 0, 9, 1, 0, 5, "died")
-    ]
-    paths = {p.get("class"): p.get("d") for p in parse(charts.lanes([0, 1], spans, 0)).iter("path")}
+    done = [Span(0, 0, n, 2, n, n + 1, "done") for n in range(5)]
+    html = charts.lanes([("0", done), ("1", [Span(1, 0, 9, 1, 0, 5, "died")])], 0)
+    paths = {path.get("class"): path.get("d") for path in parse(html).iter("path")}
     assert paths["mp-span-done"].count("M") == 5
     assert "mp-span-failed" in paths
 
 
-def test_calls_to_one_function_add_up_after_the_source_forgets_them():
-    recorder = Recorder()
-    for newest in range(1, 100):
-        recorder.record("pool", status(finished(newest - 1), finished(newest)))
-    scene = recorder.scene()
-    assert plain.describe(scene).startswith("Pool: done\nfit (map × 100) 10,000 / 10,000")
-    assert not scene.missed_calls
+def test_a_job_is_kept_after_its_source_forgets_it():
+    recorder = Recorder("a")
+    recorder.record("pool", status(finished(0, cell="a")))
+    recorder.record("pool", status(finished(1, cell="b")))
+    assert plain.describe(recorder.scene()).startswith("Pool: done\nfit (map) 100 / 100")
 
 
-def test_calls_that_were_never_seen_are_owned_up_to():
-    recorder = Recorder()
-    recorder.record("pool", status(finished(0), job(1)))
-    recorder.record("pool", status(finished(50), finished(51)))
+def test_a_pause_between_calls_is_not_counted():
+    (row,) = scene_of(status(finished(0), finished(1, started=3600.0), time=4000.0)).progress
+    assert row.pace == ["100/s", "2.0 s"]
+
+
+def test_other_cells_jobs_errors_and_items_are_left_out():
+    other = job(0, name="other", cell="a", failed=1, items=(item(0, 2, 1, error="Old: error"),))
+    worker = WorkerStatus(0, 1, "running", job=0, item=0, item_repr="theirs")
+    spans = [Span(0, 0, 0, 1, 0, 9, "failed")]
+    recorder = Recorder("b")
+    assert not recorder.record(
+        0, status(other, finished(1, cell="b"), workers=[worker], spans=spans)
+    )
+    shown = words(panels.summary(recorder.scene()))
+    assert "busy with another cell" in shown
+    assert not any(word in shown for word in ("other map", "Old", "loss", "theirs", "Timeline"))
+
+
+def test_work_from_a_cells_earlier_run_shows_while_it_lasts():
+    recorder = Recorder("first")
+    recorder.cells.append("second")
+    recorder.record(0, status(job(0, cell="first"), job(1, cell="second")))
+    assert [row.label for row in recorder.scene().progress] == ["map, from an earlier run", "map"]
+    recorder.record(
+        0, status(finished(0, cell="first", state="cancelled"), finished(1, cell="second"))
+    )
     assert recorder.scene().state == "done"
-    assert "lower bounds" in words(panels.overview(recorder.scene()))
 
 
-def test_a_pause_between_calls_does_not_count_in_the_time_left():
-    again = job(1, started=3600.0, done=0)
-    (row,) = scene_of(status(finished(0), again, time=3600.0)).progress
-    assert row.pace == ["100/s", "1 s left"]
+def test_each_source_numbers_its_own_processes():
+    recorder = Recorder()
+    recorder.record(0, status(job(kind="process"), workers=1))
+    recorder.record(1, status(job(kind="spawn"), workers=2))
+    tiles = texts(panels.overview(recorder.scene()), "tile")
+    assert tiles == ["●Process 0", "●Rank 0", "●Rank 1"]
 
 
-def test_other_cells_jobs_are_left_out():
-    recorder = Recorder(since=5)
-    recorder.until = 8
-    jobs = job(0, name="before"), finished(1, started=6), job(2, name="after", started=9)
-    assert not recorder.record("pool", status(*jobs))
-    assert [row.name for row in recorder.scene().progress] == ["fit"]
-
-
-def test_processes_get_a_lane_each_and_a_pool_gives_way_to_the_next():
-    processes, pools = Recorder(), Recorder()
+def test_a_pool_gives_way_to_the_next():
+    recorder = Recorder()
     for n in range(3):
-        span = Span(0, 0, 0, 1, 2 * n, 2 * n + 1, "done")
-        processes.record(n, status(finished(0, started=2 * n), workers=1, spans=[span]))
-        pools.record(n, status(finished(0, started=2 * n), workers=4))
-    assert [span.worker for span in processes.scene().spans] == [0, 1, 2]
-    assert len(pools.scene().workers) == 4
+        recorder.record(n, status(finished(0, started=2 * n), workers=4))
+    assert len(recorder.scene().workers) == 4
 
 
 def test_retired_sources_still_count():

@@ -7,12 +7,19 @@ has none of ipykernel's extras, and is left to place output as it likes.
 
 import contextvars
 import copy
+import itertools
 import sys
+import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any, ParamSpec, TextIO, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_BATCH_SECONDS = 0.05
+
+_ended: str | None = None  # The latest cell to have run to its end.
 
 
 def shell() -> Any:
@@ -82,6 +89,15 @@ def editor_cell_id() -> str | None:
     return metadata.get("cellId")
 
 
+def _knows_only_latest(stream: object) -> bool:
+    return "parent_header" in getattr(stream, "__dict__", ())
+
+
+def _note_end(_result: object) -> None:
+    global _ended
+    _ended = cell_id()
+
+
 class Cell:
     """The caller's cell, under which any thread can put output at any later time."""
 
@@ -89,7 +105,11 @@ class Cell:
         self._request = request = _request()
         self._context = contextvars.copy_context()
         self._publisher = shell().display_pub if in_kernel() else None
+        self._unsent: deque[tuple[Any, str]] = deque()
+        self._sending = threading.Lock()
         self.id = cell_id()
+        if _knows_only_latest(sys.stdout):
+            after_each_cell(_note_end)
         # What stays the same when the cell is run again. Not every front end names its cells.
         self.place: str | None = request.get("metadata", {}).get("cellId")
         self.place = self.place or request.get("content", {}).get("code")
@@ -98,13 +118,22 @@ class Cell:
         return self._context.copy().run(function, *args, **kwargs)
 
     def write(self, stream: TextIO, text: str) -> None:
-        old: Any = stream
-        if "parent_header" in getattr(old, "__dict__", ()):
-            old.flush()
-            content = {"name": old.name, "text": text}
-            old.session.send(old.pub_thread, "stream", content, self._request, old.topic)
-        else:
+        if not _knows_only_latest(stream) or (self.id == cell_id() and self.id != _ended):
             self.run(stream.write, text)
+            return
+        # In few messages: the server drops those that come too fast.
+        self._unsent.append((stream, text))
+        if len(self._unsent) == 1:
+            threading.Timer(_BATCH_SECONDS, self._send).start()
+
+    def _send(self) -> None:
+        with self._sending:
+            while self._unsent:
+                unsent = [self._unsent.popleft() for _ in range(len(self._unsent))]
+                for stream, writes in itertools.groupby(unsent, key=lambda write: write[0]):
+                    content = {"name": stream.name, "text": "".join(text for _, text in writes)}
+                    send = stream.session.send
+                    send(stream.pub_thread, "stream", content, self._request, stream.topic)
 
     def display(self, data: dict[str, Any], metadata: Any = None, **options: Any) -> None:
         self.run(self._own_publisher().publish, data, metadata, **options)
@@ -113,6 +142,7 @@ class Cell:
         self.run(self._own_publisher().clear_output, wait)
 
     def _own_publisher(self) -> Any:
+        self._send()
         publisher: Any = self._publisher
         if publisher.has_trait("parent_header"):
             publisher = copy.copy(publisher)

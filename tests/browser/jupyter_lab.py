@@ -135,6 +135,16 @@ class Lab:
         self._end_kernels()
         self._load()
 
+    def reload(self) -> None:
+        """Save, and load the page again while the kernel runs on."""
+        self.page.evaluate("() => jupyterapp.shell.currentWidget.context.save()")
+        self._load()
+
+    def restart_kernel(self) -> None:
+        self.page.evaluate(
+            "async () => { await jupyterapp.shell.currentWidget.sessionContext.restartKernel(); }"
+        )
+
     def close(self) -> None:
         self._end_kernels()
         self.page.close()

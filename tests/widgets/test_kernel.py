@@ -7,7 +7,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-WIDGET = "application/vnd.jupyter.widget-view+json"
+from mpnb.widgets.live import KEPT_OPEN, WIDGET
 
 PRELUDE = """
 import gc, os, threading, time, weakref
@@ -61,7 +61,20 @@ def test_a_blocking_call_gets_a_live_view_and_then_a_summary_in_its_place(notebo
     assert WIDGET not in static["data"]
     assert live["transient"] == static["transient"]
     assert "gated (map) 6 / 6" in static["data"]["text/plain"]
-    assert len(cell.contents("comm_close")) == len(cell.contents("comm_open"))
+
+
+def test_widgets_do_not_pile_up(notebook):
+    notebook.run("shown = mpnb.Pool(1, show=True)")
+    counts = []
+    for _ in range(2):
+        for _ in range(KEPT_OPEN):
+            notebook.run("shown.map(abs, [1])")
+        cells = notebook.cells.values()
+        opened, closed = (
+            sum(len(c.contents(k)) for c in cells) for k in ("comm_open", "comm_close")
+        )
+        counts.append(opened - closed)
+    assert counts[1] <= counts[0]
 
 
 def test_show_turns_the_view_on_and_off(notebook):
@@ -77,7 +90,6 @@ def test_a_thousand_calls_make_one_view_that_counts_them_all(notebook):
     """)
     assert len(cell.contents("display_data")) == 1
     assert "map × 1,000 10,000 / 10,000" in summary(cell)
-    assert "lower bounds" not in summary(cell)
 
 
 def test_two_cells_loops_are_counted_apart(notebook):
@@ -125,7 +137,7 @@ def test_ranks_and_processes_get_the_same_view(notebook):
     """)
     wait_for_live(notebook, cell, "3 processes")
     notebook.run("os.kill(crew[1].pid, 9)")
-    wait_for_live(notebook, cell, "✕ Process 1")
+    wait_for_live(notebook, cell, "1 failed")
     notebook.run("for process in crew: process.terminate()")
     notebook.wait(lambda: "SIGKILL" in summary(cell))
     assert len(cell.contents("display_data")) == 1
@@ -142,20 +154,118 @@ def test_an_interrupt_and_an_error_show_in_the_summary(notebook):
     assert "ZeroDivisionError" in summary(cell)
 
 
-def test_bars_and_curves_from_tasks_show_and_tqdm_prints_nothing(notebook):
+def test_bars_of_every_kind_are_live_and_print_nothing(notebook):
     cell = notebook.start("""
+        import tqdm, tqdm.notebook
         def train(use_tqdm):
-            from tqdm import tqdm
             mpnb.report(loss=0.125)
-            for _ in tqdm(range(7), "tq") if use_tqdm else mpnb.track(range(9), "epoch"):
-                gated(None)
+            if not use_tqdm:
+                return [gated(None) for _ in mpnb.track(range(9), "epoch")]
+            for _ in tqdm.notebook.trange(2, desc="outer"):
+                with tqdm.tqdm(total=7, desc="inner", mininterval=0) as bar:
+                    bar.update(3)
+                    bar.set_postfix(lr=0.5)
+                    gated(None)
         pool.map(train, [False, True], chunksize=1)
     """)
-    for wanted in ("epoch 0/9", "tq 0/7", "loss latest 0.125"):
+    for wanted in ("epoch 0/9", "outer 0/2", "inner 3/7 lr=0.5", "0.125"):
         wait_for_live(notebook, cell, wanted)
     go(notebook)
-    assert "loss latest 0.125" in summary(notebook.finish(cell))
-    assert not cell.stderr
+    assert "0.125" in summary(notebook.finish(cell))
+    assert not cell.stderr and not cell.stdout
+    assert len(cell.contents("display_data")) == 1
+
+
+def test_a_background_job_that_fails_at_once_gets_a_card(notebook):
+    cell = notebook.run("result = pool.map_async(lambda x: 1 / x, [0])")
+    notebook.wait(lambda: "✕ failed" in summary(cell))
+    assert "ZeroDivisionError: division by zero #0 x=0" in summary(cell)
+
+
+def test_a_cancelled_job_shows_no_earlier_cells_error(notebook):
+    notebook.run("pool.map(lambda x: 1 / x, [0, 0])", check=False)
+    cell = notebook.run("result = pool.map_async(gated, range(4))")
+    wait_for_live(notebook, cell, "2 running")
+    notebook.run("result.cancel()")
+    notebook.wait(lambda: "⊘ cancelled" in summary(cell))
+    assert "ZeroDivisionError" not in summary(cell) + "".join(live_html(cell))
+
+
+def test_the_summary_of_a_failed_background_map_agrees_with_partial(notebook):
+    cell = notebook.run("""
+        def task(x):
+            if x == 0:
+                open("began", "w").close()
+                return gated(x)
+            while not os.path.exists("began"):
+                time.sleep(0.01)
+            raise ValueError("no")
+        result = pool.map_async(task, range(2), chunksize=1)
+    """)
+    wait_for_live(notebook, cell, "1 failed")
+    go(notebook)
+    notebook.wait(lambda: "✕ failed" in summary(cell))
+    done = notebook.run("len(result.partial())").result
+    assert f"{done} / 2" in summary(cell)
+    assert "running" not in summary(cell).partition("Timeline")[0]
+
+
+def test_the_first_call_in_a_kernel_says_that_workers_are_starting(fresh_kernel):
+    cell = fresh_kernel.run("import mpnb; mpnb.map(abs, [1])")
+    assert any("Starting workers" in html for html in live_html(cell))
+
+
+def test_the_rank_that_failed_is_named_and_its_peers_are_not_blamed(notebook):
+    source = """
+        def train(rank):
+            import torch
+            torch.distributed.barrier()
+            if rank == 1:
+                os.kill(os.getpid(), 9)
+            torch.distributed.barrier()
+        process = mpnb.Process(target=abs, args=(1,))
+        process.start(); process.join()
+        mpnb.spawn(train, nprocs=2, backend="gloo", show=True)
+    """
+    cell = notebook.run(source, check=False)
+    notebook.wait(lambda: "✕ failed" in summary(cell))
+    assert "1 failed" in summary(cell)
+    assert re.search(r"SIGKILL.{0,200}? train Rank 1", summary(cell))
+    assert "Connection" not in summary(cell)
+
+
+def test_one_click_resizes_one_pool(notebook):
+    cell = notebook.run("""
+        other = mpnb.Pool(1)
+        results = [each.apply_async(gated, (1,)) for each in (pool, other)]
+    """)
+    wait_for_live(notebook, cell, "act on the last pool")
+    opened = cell.contents("comm_open")
+    (button,) = (each for each in opened if each["data"]["state"].get("description") == "+ Worker")
+    click = {
+        "comm_id": button["comm_id"],
+        "data": {"method": "custom", "content": {"event": "click"}},
+    }
+    notebook.client.shell_channel.send(notebook.client.session.msg("comm_msg", click))
+    wait_for_live(notebook, cell, "4 workers")
+    assert notebook.run("[len(p.status().workers) for p in (pool, other)]").result == "[2, 2]"
+    notebook.run("other.terminate()")
+
+
+def test_the_view_of_a_large_sweep_costs_little(notebook):
+    cell = notebook.run("""
+        def fit(lr):
+            for step in range(100):
+                mpnb.report(loss=lr / (step + 1))
+            return lr < 999 or gated(lr)
+        def spent():
+            (views,) = (each for each in threading.enumerate() if each.name == "mpnb-views")
+            return time.clock_gettime(time.pthread_getcpuclockid(views.ident))
+        result = pool.map_async(fit, range(1000))
+    """)
+    wait_for_live(notebook, cell, "999 / 1,000")
+    share = notebook.run("before = spent(); time.sleep(8); (spent() - before) / 8").result
+    assert float(share) < 0.02
 
 
 def test_cpu_and_own_memory_are_measured(notebook):

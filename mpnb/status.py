@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 WorkerState = Literal["starting", "idle", "running", "leaving", "exited", "dead"]
 JobState = Literal["running", "done", "failed", "cancelled"]
 ItemState = Literal["waiting", "running", "done", "restored", "failed", "cancelled"]
-Outcome = Literal["running", "done", "failed", "died"]
+Outcome = Literal["running", "done", "failed", "died", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -86,6 +86,8 @@ class JobStatus:
     # At most 1,000, by index. Those that have failed or reported are listed in preference.
     items: tuple[ItemStatus, ...] = ()
     cell: str | None = None  # The id of the kernel's request that made the call.
+    error: str | None = None  # What ended it, if no item is to blame.
+    draining: bool = False  # It has failed, and the items that had begun are still running.
 
 
 class Span(NamedTuple):

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import importlib
 import io
 import json
 import os
@@ -11,6 +12,9 @@ from typing import Any
 
 from mpnb._child import parent
 from mpnb._protocol import ClearOutput, Display
+
+# Where IPython defines or exports these functions. IPython 7 has no `display_functions`.
+MODULES = "IPython.core.display_functions", "IPython.core.display", "IPython.display"
 
 
 def display(*objects: Any, raw: bool = False, display_id: Any = None, **options: Any) -> Any:
@@ -28,7 +32,7 @@ def display(*objects: Any, raw: bool = False, display_id: Any = None, **options:
                 update=options.get("update", False),
             )
     if display_id:
-        return sys.modules["IPython.core.display_functions"].DisplayHandle(display_id)
+        return importlib.import_module("IPython.display").DisplayHandle(display_id)
     return None
 
 

@@ -11,7 +11,7 @@ import os
 import sys
 from typing import Any
 
-from mpnb._child import display, parent
+from mpnb._child import bars, display, parent
 from mpnb._notebook import imports
 from mpnb._os import system
 from mpnb._os.handles import Handle, libc
@@ -86,7 +86,12 @@ def route_rich_output(in_kernel: bool) -> None:
     vars(builtins)["get_ipython"] = lambda: None
     if in_kernel:
         vars(builtins)["display"] = display.display
-        imports.after_import("IPython.core.display_functions", display.take_over)
+    hooks = {"tqdm.std": bars.take_over_text_bars, "tqdm.notebook": bars.take_over_widget_bars}
+    hooks |= dict.fromkeys(display.MODULES if in_kernel else (), display.take_over)
+    for name, hook in hooks.items():
+        imports.after_import(name, hook)
+        if name in sys.modules:  # The fork server had imported it.
+            hook(sys.modules[name])
 
 
 def flush() -> None:

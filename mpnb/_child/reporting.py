@@ -1,7 +1,6 @@
 """`track` and `report`: what a task tells the live view."""
 
 import collections
-import itertools
 import math
 import operator
 import threading
@@ -19,7 +18,8 @@ T = TypeVar("T")
 _INTERVAL = 0.1
 _POINTS_PER_MESSAGE = 32
 
-_bar_ids = itertools.count()
+_bars: dict[int, Track | None] = {}  # Changes that have not been sent.
+_shown_bars: set[int] = set()
 _points: dict[tuple[int, str], list[tuple[int, float]]] = {}  # By item and name.
 _steps: collections.Counter[tuple[int, str]] = collections.Counter()
 _lock = threading.RLock()
@@ -31,27 +31,33 @@ def track(iterable: Iterable[T], label: str = "", total: int | None = None) -> I
 
     Outside a task, rank or `Process` it only iterates.
     """
-    link = parent.current
-    if link is None:
-        yield from iterable
-        return
     if total is None:
         total = operator.length_hint(iterable) or None
-    bar, due = next(_bar_ids), 0.0
+    bar, due = object(), 0.0
     try:
         for done, item in enumerate(iterable):
             if (now := time.monotonic()) >= due:
-                link.send(Progress(bar, Track(str(label), done, total and int(total))))
-                due = now + _INTERVAL
+                show_bar(id(bar), Track(str(label), done, total and int(total)))
+                due = now + _INTERVAL / 10
             yield item
     finally:
-        if due and link is parent.current:
-            link.send(Progress(bar, None))
+        show_bar(id(bar), None)
+
+
+def show_bar(bar: int, state: Track | None) -> None:
+    """A bar's latest state, or None at its end. One that is soon over is never sent."""
+    if parent.current is None:
+        return
+    with _lock:
+        if state is None and bar not in _shown_bars:
+            _bars.pop(bar, None)
+        else:
+            _bars[bar] = state
+            _send_soon()
 
 
 def report(**numbers: Any) -> None:
     """Add a point to each named curve of this item, as in `report(loss=loss)`."""
-    global _timer
     values = {name: _number(name, value) for name, value in numbers.items()}
     if parent.current is None:
         return
@@ -60,10 +66,15 @@ def report(**numbers: Any) -> None:
             key = parent.current.record[record.POSITION], name
             _points.setdefault(key, []).append((_steps[key], value))
             _steps[key] += 1
-        if _timer is None:
-            _timer = threading.Timer(_INTERVAL, _send_later)
-            _timer.name, _timer.daemon = "mpnb-report", True
-            _timer.start()
+        _send_soon()
+
+
+def _send_soon() -> None:
+    global _timer
+    if _timer is None:
+        _timer = threading.Timer(_INTERVAL, _send_later)
+        _timer.name, _timer.daemon = "mpnb-report", True
+        _timer.start()
 
 
 def _number(name: str, value: Any) -> float:
@@ -82,7 +93,7 @@ def _send_later() -> None:
 
 def flush(finished: bool = False) -> None:
     """`finished` says that the items which have reported so far are over."""
-    if not _steps or parent.current is None:
+    if not (_steps or _bars or _shown_bars) or parent.current is None:
         return
     with _lock:
         if _points:
@@ -90,7 +101,14 @@ def flush(finished: bool = False) -> None:
             _points.clear()
         if finished:
             _steps.clear()
+            _bars.clear()
+            _bars.update(dict.fromkeys(_shown_bars))
+        while _bars:  # The oldest first, so that an outer bar comes before those inside it.
+            bar = next(iter(_bars))
+            state = _bars.pop(bar)
+            (_shown_bars.add if state else _shown_bars.discard)(bar)
+            parent.current.send(Progress(bar, state))
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    return points[:: -math.ceil(len(points) / _POINTS_PER_MESSAGE)][::-1]
+    return [*points[: -1 : math.ceil(len(points) / _POINTS_PER_MESSAGE)], points[-1]]

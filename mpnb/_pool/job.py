@@ -159,7 +159,7 @@ class Job(Work):
         self, run: Run, results: Results, handles: Sequence[Handle], retried: list[int], by: str
     ) -> None:
         """Take outcomes from the worker called `by`. Those in `retried` will come again."""
-        self.record.add_run(run)
+        self.record.add_run(run, retried)
         self.result_bytes = items.weight(results.outcomes[0])
         if not results.any_packed:
             self._take(run.first, results.outcomes, {})
@@ -236,7 +236,10 @@ class Job(Work):
         if self.error is None:
             self.error = error
             self.record.cancelled = isinstance(error, CancelledError)
+            if not (self.record.cancelled or self.record.failed):
+                self.record.error = diagnose.summarize(error)
             self.host.ledger.close(self.record)
+            self.record.draining = not (kill or self.is_idle())
             self.route.finish()
             self.sink.end(error)
             self.changed.wake()

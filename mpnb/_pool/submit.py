@@ -44,6 +44,7 @@ class Submitter:
     def start_workers(self, how: Callable[[Startup], None]) -> None:
         __tracebackhide__ = True
         engine = self._engine
+        self._watch(self._pool())
         initializer = engine.settings.initializer
         code = engine.code_cache.code_for(initializer, setup=True) if initializer else None
         engine.driver.run(how, Startup(environment.current(), code))

@@ -5,9 +5,11 @@ The driver's thread writes, and any thread may open a job or read.
 
 import bisect
 import copy
+import dataclasses
 import itertools
 import math
 import operator
+import re
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -20,7 +22,8 @@ from mpnb.status import Curve, ItemState, ItemStatus, JobState, JobStatus, Outco
 OPEN_ENDED_ROWS = 10_000  # The items that are recorded of a job that may never end.
 _LISTED_ITEMS = 1000
 _LIST_FROM_SECONDS = 0.1  # A quicker job lists only the items that failed or reported.
-_MAX_CURVES = 16
+_MAX_CURVES = 16  # Of an item. Of further names, only the first and last values are kept.
+_MAX_NAMES = 256
 _MAX_POINTS = 512
 _MAX_SPANS = 4096
 _MAX_ENDED_JOBS = 64
@@ -28,7 +31,12 @@ _MAX_RUNNING_JOBS = 256
 _MAX_LOOPS = 16
 _LOOP_PAUSE = 0.5  # Seconds. Calls that are further apart are not of one loop.
 
-Points = list[tuple[int, float]]
+# What a rank raises because another has failed.
+LOST_PEER = re.compile(
+    r"by (remote )?peer|Broken pipe|DistNetworkError|Connection was likely closed"
+)
+
+Points = Sequence[tuple[float, float]]
 _first = operator.itemgetter(0)
 _job_ids = itertools.count(1)
 
@@ -68,48 +76,69 @@ class JobRecord:
         self.done = self.failed = 0
         self.started = time.monotonic()
         self.finished: float | None = None
-        self.cancelled = False
+        self.cancelled = self.draining = False
+        self.error: str | None = None
         self.running: dict[int, Running] = {}  # By index, as of the latest snapshot.
         self._arguments: list[tuple[int, Sequence[Any]]] = []  # Slices, with their first index.
         self._runs: list[Run] = []
         self._errors: dict[int, tuple[str, float]] = {}
-        self._curves: dict[int, dict[str, Points]] = {}
-        self._ended_items: dict[int, ItemStatus] = {}
+        self._curves: dict[int, tuple[Curve, ...]] = {}
+        self._retried: dict[int, Run | None] = {}  # With the latest try, unless that failed too.
+        self._stopped: set[int] = set()  # Ranks that only lost their connection to a failed one.
+        self._absorbed: tuple[ItemStatus, ...] = ()
+        # Snapshots are taken several times a second, of up to 64,000 items.
+        self._edits = 0
+        self._listed: tuple[object, tuple[ItemStatus, ...]] = None, ()
+        self._items: dict[int, ItemStatus] = {}
 
     def add_arguments(self, first: int, items: Sequence[Any]) -> None:
         self._arguments.append((first, items))
+        self._edits += 1
 
-    def add_run(self, run: Run) -> None:
-        if run.first < self.rows:
+    def add_run(self, run: Run, retried: Sequence[int] = ()) -> None:
+        """Those in `retried` have failed, and will be tried again."""
+        if run.first < self.rows and run.first not in self._retried:
             bisect.insort(self._runs, run, key=_first)
+        if self._retried:
+            self._retried |= {at: run for at in range(run.first, run.stop) if at in self._retried}
+        self._retried |= {index: None for index in retried if index < self.rows}
+        self._edits += 1
 
     def add_error(self, index: int, summary: str) -> None:
         self.failed += 1
         if index < self.rows or len(self._errors) < _LISTED_ITEMS:
             self._errors[index] = summary[:1000], time.monotonic()
+        if self.kind in ("spawn", "ranks"):
+            echoes = [at for at, (text, _) in self._errors.items() if LOST_PEER.search(text)]
+            for at in echoes if len(echoes) < len(self._errors) else ():
+                self._stopped.add(at)
+                self.failed -= 1
+                del self._errors[at]
+        self._edits += 1
 
     def add_points(self, index: int, name: str, new: Points) -> None:
         if index >= self.rows and index not in self._curves:
             return
-        curves = self._curves.setdefault(index, {})
-        if name in curves or len(curves) < _MAX_CURVES:
+        curves = {curve.name: curve for curve in self.curves(index)}
+        if name in curves or len(curves) < _MAX_NAMES:
             # A second try counts its steps from 0 again.
-            points = [point for point in curves.get(name, ()) if point[0] < new[0][0]] + new
-            most = _MAX_POINTS if len(self._curves) <= _LISTED_ITEMS else 2
-            curves[name] = _evenly(points, most // 2) if len(points) > most else points
-            self._ended_items.pop(index, None)
+            old = curves[name].points if name in curves else ()
+            points = [*old[: bisect.bisect_left(old, new[0][0], key=_first)], *new]
+            is_listed = index < _LISTED_ITEMS or len(self._curves) <= _LISTED_ITEMS
+            if not is_listed or name not in [*curves, name][:_MAX_CURVES]:
+                del points[1:-1]
+            curves[name] = Curve(name, tuple(_evenly(points)))
+            self._curves[index] = tuple(curves.values())
+            self._edits += 1
 
     def curves(self, index: int) -> tuple[Curve, ...]:
-        curves = self._curves.get(index, {}).copy()
-        return tuple(Curve(name, tuple(points)) for name, points in curves.items())
+        return self._curves.get(index, ())
 
     def snapshot(self) -> JobStatus:
         state: JobState = "running"
         if self.finished is not None:
-            state = "cancelled" if self.cancelled else "failed" if self.failed else "done"
-        listed = dict.fromkeys([*self.running, *self._errors.copy(), *self._curves.copy()])
-        if (self.finished or math.inf) - self.started >= _LIST_FROM_SECONDS:
-            listed |= dict.fromkeys(range(min(self._row_count(), _LISTED_ITEMS)))
+            has_failed = self.failed or self.error
+            state = "cancelled" if self.cancelled else "failed" if has_failed else "done"
         return JobStatus(
             id=self.id,
             name=self.name,
@@ -123,9 +152,24 @@ class JobRecord:
             finished=self.finished,
             background=self.background,
             calls=self.calls,
-            items=tuple(map(self._item, sorted(itertools.islice(listed, _LISTED_ITEMS)))),
+            items=self._list_items() + self._absorbed,
             cell=self.cell,
+            error=self.error,
+            draining=self.draining,
         )
+
+    def _list_items(self) -> tuple[ItemStatus, ...]:
+        version, (listed_at, items) = (self._edits, self.finished, self.running), self._listed
+        if version != listed_at:
+            is_brief = (self.finished or math.inf) - self.started < _LIST_FROM_SECONDS
+            rows = range(0 if is_brief else self._row_count())
+            groups = self.running, self._errors, self._curves, rows
+            # Each `list` is one call into C, during which the driver can't add to the dict.
+            firsts = [list(itertools.islice(group, _LISTED_ITEMS)) for group in groups]
+            indexes = list(dict.fromkeys(itertools.chain(*firsts)))[:_LISTED_ITEMS]
+            items = tuple(map(self._item, sorted(indexes)))
+            self._listed, self._items = (version, items), {item.index: item for item in items}
+        return items
 
     def table(self) -> list[dict[str, Any]]:
         return [self.row(index) for index in range(self._row_count())]
@@ -141,25 +185,26 @@ class JobRecord:
         return row
 
     def _item(self, index: int) -> ItemStatus:
-        if item := self._ended_items.get(index):
-            return item
-        state, seconds, worker, error = self._facts(index)
-        named = self._named_arguments(index).items()
-        arguments = tuple((name, short_repr(value)) for name, value in named)
-        failed_at = self._errors[index][1] if error else None
-        curves = self.curves(index)
-        item = ItemStatus(index, state, arguments, seconds, worker, error, failed_at, curves)
-        if state == "failed" or (state == "done" and self.finished):
-            self._ended_items[index] = item
-        return item
+        state, seconds, worker, error = facts = self._facts(index)
+        curves, before = self.curves(index), self._items.get(index)
+        if before and before.arguments:
+            same = facts == (before.state, before.seconds, before.worker, before.error)
+            if same and curves is before.curves:
+                return before
+            arguments = before.arguments
+        else:
+            named = self._named_arguments(index).items()
+            arguments = tuple((name, short_repr(value)) for name, value in named)
+        _, failed_at = self._errors.get(index, (None, None))
+        return ItemStatus(index, state, arguments, seconds, worker, error, failed_at, curves)
 
     def _facts(self, index: int) -> tuple[ItemState, float | None, int | None, str | None]:
-        run = _last_from(self._runs, index)
+        run = self._retried[index] if index in self._retried else _last_from(self._runs, index)
         seconds, worker = (run.seconds, run.worker) if run and index < run.stop else (None, None)
-        if index in self._errors:
-            return "failed", seconds, worker, self._errors[index][0]
+        if error := self._errors.get(index):
+            return "failed", seconds, worker, error[0]
         if worker is not None:
-            return "done", seconds, worker, None
+            return "cancelled" if index in self._stopped else "done", seconds, worker, None
         if running := self.running.get(index):
             return "running", running.seconds, running.worker, None
         return "waiting" if self.finished is None else "cancelled", None, None, None
@@ -187,14 +232,19 @@ class JobRecord:
         return short
 
     def absorb(self, later: "JobRecord") -> None:
-        """Count another ended job as part of this one."""
+        """Count another ended job as part of this one, whose items it continues."""
+        if (later._errors or later._curves) and len(self._absorbed) < _LISTED_ITEMS:
+            offset = self.total or self.done + self.failed
+            telling = (item for item in later.snapshot().items if item.error or item.curves)
+            moved = (dataclasses.replace(item, index=offset + item.index) for item in telling)
+            self._absorbed += tuple(moved)
         self.total = None if self.total is None or later.total is None else self.total + later.total
         self.calls += later.calls
         self.done += later.done
         self.failed += later.failed
         self.cancelled |= later.cancelled
         self.started, self.finished = min(self.started, later.started), later.finished
-        self.rows, self._arguments, self._runs = 0, [], []
+        self.rows, self.error = 0, self.error or later.error
 
 
 def _last_from(rows: Sequence[Any], index: int) -> Any:
@@ -203,9 +253,11 @@ def _last_from(rows: Sequence[Any], index: int) -> Any:
     return rows[place - 1] if place else None
 
 
-def _evenly(points: Points, count: int) -> Points:
-    """About so many, spread over all the steps, with the first and the latest among them."""
-    stride = (points[-1][0] - points[0][0]) / count or 1.0
+def _evenly(points: Points) -> Points:
+    """If they are too many, half: spread over all the steps, with the first and the latest."""
+    if len(points) <= _MAX_POINTS:
+        return points
+    stride = (points[-1][0] - points[0][0]) / (_MAX_POINTS // 2)
     return [points[0], *{step // stride: (step, value) for step, value in points[1:]}.values()]
 
 
@@ -236,6 +288,8 @@ class Ledger:
         return next((j for j in jobs if j.name == name and (j.finished or math.inf) > since), None)
 
     def close(self, job: JobRecord) -> None:
+        if job.draining:
+            job.finished, job.draining = time.monotonic(), False
         if job.finished is None:
             job.finished = time.monotonic()
             self._ended[job.id] = job
@@ -249,7 +303,7 @@ class Ledger:
         """A loop makes jobs faster than a view takes snapshots, and should still add up."""
         for loop in self._loops:
             alike = (loop.name, loop.kind, loop.cell) == (job.name, job.kind, job.cell)
-            if alike and loop.finished and job.started - loop.finished < _LOOP_PAUSE:
+            if alike and (job.cell or job.started - (loop.finished or 0) < _LOOP_PAUSE):
                 loop.absorb(job)
                 return
         self._loops.appendleft(copy.copy(job))

@@ -60,13 +60,14 @@ class MpnbMagics(Magics):
         """Look at or control the default pool, which `%%pmap` and `mpnb.map` use.
 
         %mpnb pool [N]   Start it, or resize it to N workers.
-        %mpnb status     Show its jobs and workers.
+        %mpnb status     Show every pool, launch and process that is running.
         %mpnb memory     Show this notebook's shared tensors.
         %mpnb timeline   Plot what each worker did, and when.
         %mpnb restart    Replace its workers with fresh ones.
-        %mpnb stop       Stop it. The next use starts it again.
+        %mpnb stop       Stop them all. The default pool starts again when it is next used.
         %mpnb install    Run multiprocessing, DataLoader and joblib on mpnb, until `uninstall`.
         """
+        from mpnb._runtime import supervisor
         from mpnb.default import running_default_pool, stop_default_pool
         from mpnb.widgets import static, text
 
@@ -88,12 +89,18 @@ class MpnbMagics(Magics):
         elif options.command == "uninstall":
             mpnb.uninstall()
         elif options.command == "stop":
+            groups = supervisor.living()
+            children = [child for group in groups for child in group.running()]
+            for group in groups:
+                group.cancel()
             stop_default_pool()
-            print("The default pool is stopped.")
+            for child in children:
+                child.wait()
+            print(f"Stopped {text.plural(len(children), 'process')}.")
+        elif options.command == "status" and (groups := supervisor.living()):
+            display(*(static.status_bundle(group.status()) for group in groups), raw=True)
         elif pool is None:
             print(NO_POOL)
-        elif options.command == "status":
-            display(static.status_bundle(pool.status()), raw=True)
         elif options.command == "restart":
             pool.restart()
             print("The default pool has fresh workers.")

@@ -8,7 +8,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from mpnb import widgets
-from mpnb._compat import multiprocessing_internals
+from mpnb._compat import kernel, multiprocessing_internals
 from mpnb._notebook import capture
 from mpnb._notebook.code import name_of
 from mpnb._os import forkserver
@@ -18,7 +18,7 @@ from mpnb._runtime.arguments import Parameters
 from mpnb._runtime.child import Starter
 from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.link import LocalLink
-from mpnb._runtime.route import Route, kernel_shell
+from mpnb._runtime.route import Route
 from mpnb._runtime.supervisor import Supervisor, draw_seed
 from mpnb.processes.popen import Popen
 
@@ -105,12 +105,9 @@ class _Cells:
     def __init__(self) -> None:
         self._supervisor: Supervisor | None = None
         self._cell: object = None
-        self._shell: Any = None
 
     def supervisor_for(self, route: Route) -> Supervisor:
-        if self._shell is None and (shell := kernel_shell()):
-            self._shell = shell
-            shell.events.register("post_run_cell", self._cell_ends)
+        kernel.after_each_cell(self._cell_ends)
         supervisor = self._supervisor
         if supervisor is None or self._cell != route.cell:
             supervisor = self._supervisor = Supervisor("Processes")
@@ -118,7 +115,7 @@ class _Cells:
         return supervisor
 
     def interrupt(self) -> None:
-        if self._supervisor and self._cell == Route().cell:
+        if self._supervisor and self._cell == kernel.cell_id():
             self._supervisor.interrupt()
 
     def _cell_ends(self, result: Any) -> None:
@@ -137,7 +134,7 @@ def end_with_the_notebook() -> None:
                 if isinstance(multiprocessing_internals.popen_of(process), Popen):
                     process.kill()
 
-    in_kernel = kernel_shell() is not None
+    in_kernel = kernel.in_kernel()
     multiprocessing_internals.before_joining_children(kill_children)
 
 

@@ -162,7 +162,7 @@ class Board:
 
         worked = self.last_active - (self._busy_since or self.last_active)
         # No traceback tells of a failure in the background.
-        unheard = any(job.failed and job.background for job in scene.jobs)
+        unheard = any(job.state == "failed" and job.background for job in scene.jobs)
         if self._screen is None and (self._forced or unheard or worked >= APPEAR_AFTER):
             self._screen = self._make_screen(self.cell)
         if not self._changed:

@@ -68,7 +68,7 @@ def line_chart(
     marks: Iterable[float] = (),
     legend: bool = True,
 ) -> Html:
-    """Lines on shared axes. NaN leaves a gap, and where most values would lie flat the scale is log.
+    """Lines on shared axes. NaN leaves a gap, and values that would lie flat get a log scale.
 
     With `area`, the lines are filled and the vertical axis starts at zero. It ends at any `top`.
     A dotted upright line is drawn at each x in `marks`.
@@ -155,7 +155,7 @@ def lanes(workers: Sequence[tuple[str, Sequence[Span]]], origin: float) -> Html:
             else:
                 lane.append([start, end])
 
-    paths = dict.fromkeys(("done", "running", "failed"), "")
+    paths = dict.fromkeys(("done", "running", "cancelled", "failed"), "")
     for (look, row), lane in bars.items():
         # Shape tells the outcomes apart as well as colour: a failure is a thin bar with a post.
         top, tall = row * pitch + gap / 2, pitch - gap

@@ -18,12 +18,14 @@ def name_of(lane: Lane) -> str:
 
 
 def item_of(lane: Lane) -> str:
-    """What a pool's worker is running. A rank or a process is its own item."""
+    """What it is running. A rank is its own item."""
     worker = lane.worker
-    if worker.job is None or worker.item is None or lane.noun != "worker":
+    if worker.job is None or worker.item is None or lane.noun == "rank":
         return ""
     if lane.job is None:
         return tag("span.muted", "busy with another cell")
+    if lane.noun == "process":
+        return tag("code", text.clip(f"{lane.job.name} ({worker.item_repr})", 80))
     arguments = next((each.arguments for each in lane.job.items if each.index == worker.item), ())
     named = ", ".join(f"{name}={value}" for name, value in arguments) or worker.item_repr or ""
     return join([tag("span.muted", f"#{worker.item} "), tag("code", text.clip(named, 80))])
@@ -79,7 +81,7 @@ def timeline(scene: Scene) -> Html:
         return Html()
     keys = (
         tag("span", tag(f"i.swatch.span-{outcome}"), f"{outcome} ")
-        for outcome in ("done", "running", "failed")
+        for outcome in ("done", "running", "cancelled", "failed")
     )
     return _section(
         "Timeline",

@@ -26,7 +26,8 @@ def failures(scene: Scene) -> dict[str, list[Run]]:
 
 def errors(scene: Scene) -> Html:
     shown = list(failures(scene).items())[:MAX_ERRORS]
-    lines = []
+    unowned = dict.fromkeys(job.error for job in scene.jobs if job.error)
+    lines = [tag("div.error", tag("b", "✕ "), hover(message)) for message in unowned]
     for message, runs in shown:
         names = [text.clip(run.name, 60) for run in runs[:3]]
         more = f" and {len(runs) - 3:,} more" if len(runs) > 3 else ""

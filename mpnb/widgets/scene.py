@@ -1,5 +1,6 @@
 """What one view shows: the snapshots of several sources, merged into one account."""
 
+import bisect
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -159,7 +160,7 @@ class Recorder:
 
     def record(self, source: Hashable, status: Status) -> bool:
         """Take in a source's newest snapshot. Tell whether it is at work for this view."""
-        jobs = tuple(filter(self._follows, status.jobs))
+        jobs = tuple(_as_shown(job) for job in status.jobs if self._follows(job))
         if before := self._latest.get(source):
             # A source sums up a cell's older calls, and in the end forgets the cell.
             listed = {(job.cell, job.name, job.kind) for job in jobs}
@@ -209,6 +210,11 @@ def scene_of(status: Status) -> Scene:
     return Scene(status.title, tuple(_calls(status)), tuple(_lanes(status)), standing=alive)
 
 
+def _as_shown(job: JobStatus) -> JobStatus:
+    """A failed job is not over while its last items run, though no one waits for them."""
+    return replace(job, state="running", finished=None, background=True) if job.draining else job
+
+
 def _calls(status: Status) -> list[Call]:
     return [Call(job, job.finished or status.time, _time_left(job, status)) for job in status.jobs]
 
@@ -218,6 +224,8 @@ def _lanes(status: Status) -> list[Lane]:
     jobs: dict[int | None, JobStatus] = {job.id: job for job in status.jobs}
     spans: dict[int, list[Span]] = {}
     for span in status.spans:
+        if span.outcome in ("failed", "died") and _was_stopped(span, jobs.get(span.job)):
+            span = span._replace(outcome="cancelled")
         spans.setdefault(span.worker, []).append(span)
     # A worker that has left keeps its lane, for the work that it did.
     gone = spans.keys() - {each.index for each in status.workers}
@@ -225,9 +233,15 @@ def _lanes(status: Status) -> list[Lane]:
     return [Lane(noun, each, spans.get(each.index, ()), jobs.get(each.job)) for each in workers]
 
 
+def _was_stopped(span: Span, job: JobStatus | None) -> bool:
+    items = job.items if job else ()
+    at = bisect.bisect_left(items, span.first, key=lambda item: item.index)
+    return at < len(items) and (items[at].index, items[at].state) == (span.first, "cancelled")
+
+
 def _time_left(job: JobStatus, status: Status) -> float | None:
     """Items take as long as the finished ones did, and each goes to the first free worker."""
-    if job.state != "running" or job.total is None or not job.done or job.kind in _NOUNS:
+    if job.state != "running" or job.draining or job.total is None or job.kind in _NOUNS:
         return None
     done = [span for span in status.spans if span.job == job.id and span.outcome == "done"]
     running = [span for span in status.spans if span.job == job.id and span.outcome == "running"]

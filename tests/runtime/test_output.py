@@ -120,7 +120,50 @@ def test_a_flood_is_cut_and_counted(kernel):
     left_out = re.findall(r"left out ([\d,]+) lines", cell.stderr)
     shown = len(cell.stdout.splitlines())
     assert shown < 10_000
+    assert cell.stdout.endswith("99998\n99999\n")
     assert shown + sum(int(count.replace(",", "")) for count in left_out) == 100_000
+
+
+def test_a_flood_keeps_its_tracebacks_and_its_last_display(kernel):
+    cell = kernel.run(r"""
+        import traceback
+        def task():
+            print(*range(6000), sep="\n")
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                traceback.print_exc()
+            print(*range(6000), sep="\n")
+            display("result")
+        pool.apply(task)
+    """)
+    assert re.search(r"Traceback.*in task.*ZeroDivisionError", cell.stderr, re.DOTALL)
+    assert cell.displays == [{"text/plain": "'result'"}]
+
+
+def test_the_end_of_a_flood_shows_while_the_task_goes_on(kernel):
+    cell = kernel.run(r"pool.apply_async(lambda: print('x\n' * 6000 + 'end') or time.sleep(99));")
+    kernel.wait(lambda: cell.stdout.endswith("end\n"))
+
+
+def test_redrawn_lines_are_live_and_end_as_their_last_state(kernel, tmp_path):
+    gate = Flag(tmp_path / "gate")
+    cell = kernel.start(rf"""
+        def task(name):
+            for step in range(1000):
+                print(f"\r{{name}} {{step}}", end="")
+            while not os.path.exists({str(gate.path)!r}):
+                time.sleep(0.01)
+        pool.map(task, "ab", chunksize=1)
+    """)
+
+    def drawn():
+        return sorted(cell.displays[-1]["text/plain"].splitlines()) if cell.displays else None
+
+    kernel.wait(lambda: drawn() == ["a 999", "b 999"])
+    gate.set()
+    assert sorted(kernel.finish(cell).stdout.splitlines()) == ["a 999", "b 999"]
+    assert drawn() == []
 
 
 def test_tqdm_does_not_flood(kernel):

@@ -319,3 +319,17 @@ def test_an_executed_notebook_holds_the_summary_of_its_last_cell(tmp_path):
     (output,) = document.cells[0].outputs
     assert sorted(output.data) == ["text/html", "text/plain"]
     assert "1 / 1" in output.data["text/plain"]
+
+
+def test_status_and_stop_cover_every_child(notebook):
+    notebook.run("%load_ext mpnb\n%mpnb stop")
+    source = "process = mpnb.Process(target=gated, args=(1,)); process.start()"
+    for _ in range(2):
+        cell = notebook.run(source)
+        wait_for_live(notebook, cell, "running")
+    wait_for_live(notebook, cell, "from an earlier run")
+    notebook.run("pool = mpnb.Pool(1); ranks = mpnb.spawn(gated, nprocs=2, join=False)")
+    shown = [each["text/plain"] for each in notebook.run("%mpnb status").displays]
+    assert sorted(text.count("(pid ") for text in shown) == [1, 1, 1, 2]
+    assert notebook.run("%mpnb stop").stdout == "Stopped 5 processes.\n"
+    assert notebook.run("mpnb.active_children()").result == "[]"

@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import sys
+import weakref
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
@@ -51,6 +52,7 @@ class AsyncResult(Generic[T]):
                 raise TypeError(f"a callback must be callable, not {each!r}")
         self._job: Job | None = job  # Until it ends; a job holds much memory.
         self._route, self._record = job.route, job.record
+        self._host = weakref.ref(job.host)
         self._runner = runner
         self._callbacks = error_callback, callback
         self._waiters = Waiters()
@@ -112,8 +114,8 @@ class AsyncResult(Generic[T]):
 
     def table(self) -> list[dict[str, Any]]:
         """A row for each item, for `pandas.DataFrame`."""
-        if job := self._job:
-            job.host.status()  # Which also tells the ledger what is running.
+        if host := self._host():
+            host.status()  # Which also tells the ledger what is running.
         return self._record.table() if self._index is None else [self._record.row(self._index)]
 
     def __await__(self) -> Generator[Any, None, T]:

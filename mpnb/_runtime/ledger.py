@@ -205,7 +205,7 @@ class JobRecord:
             return "failed", seconds, worker, error[0]
         if worker is not None:
             return "cancelled" if index in self._stopped else "done", seconds, worker, None
-        if running := self.running.get(index):
+        if (self.finished is None or self.draining) and (running := self.running.get(index)):
             return "running", running.seconds, running.worker, None
         return "waiting" if self.finished is None else "cancelled", None, None, None
 
@@ -324,5 +324,5 @@ class Ledger:
         jobs = {job.id: job for job in (*unfinished, *self._ended.copy().values())}
         jobs |= {job.id: job for job in self._loops.copy()}
         for job in jobs.values():
-            job.running = running.get(job.id, {})
+            job.running = running.get(job.id, {}) if job.finished is None or job.draining else {}
         return tuple(jobs[number].snapshot() for number in sorted(jobs))

@@ -54,7 +54,7 @@ class Board:
         self._make_screen = make_screen
         self._standing = standing
         self._screen: Screen | None = None
-        self._pacer = Pacer(share=0.005)
+        self._pacer = Pacer(share=0.004)
         self._lock = threading.Lock()
         # `submit` takes no lock, as its caller may hold one that `status()` needs.
         self._arrivals: deque[Source] = deque()
@@ -135,6 +135,7 @@ class Board:
             source = self._arrivals.popleft()
             self._announced.discard(id(source))
             key = weakref.ref(source)
+            self._known.pop(key, None)  # The latest to be used comes last.
             self._known[key], self._held[key] = None, source
             self._changed = True
         return len(self._known) > known

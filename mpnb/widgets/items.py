@@ -31,9 +31,9 @@ def errors(scene: Scene) -> Html:
     for message, runs in shown:
         names = [text.clip(run.name, 60) for run in runs[:3]]
         more = f" and {len(runs) - 3:,} more" if len(runs) > 3 else ""
-        count = tag("b", f"✕ {len(runs):,} failed " if len(runs) > 1 else "✕ ")
-        who = tag("div.muted", " · ".join(names), more)
-        lines.append(tag("div.error", count, hover(message), " ", who))
+        head = f"{len(runs):,} failed" if len(runs) > 1 else names[0]
+        who = tag("div.muted", " ", " · ".join(names), more) if len(runs) > 1 else ""
+        lines.append(tag("div.error", tag("b", f"✕ {head} "), hover(message), who))
     unlisted = sum(job.failed for job in scene.jobs) - sum(len(runs) for _, runs in shown)
     if shown and unlisted > 0:
         lines.append(tag("div.note", f"{text.plural(unlisted, 'more failure')}."))

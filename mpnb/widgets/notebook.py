@@ -22,7 +22,7 @@ class _Panels:
     def __init__(self, parts: Sequence[tuple[Callable[[Scene], Html], str]], share: float) -> None:
         self._draw = [panel for panel, _ in parts]
         self.widgets = [ipywidgets.HTML().add_class(f"mp-{box}") for _, box in parts]
-        self._pacer = Pacer(0.6, share)
+        self._pacer = Pacer(0.6, share, memory=1)
 
     def draw(self, scene: Scene) -> None:
         if self._pacer.due:

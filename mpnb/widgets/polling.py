@@ -20,14 +20,14 @@ class Polled(Protocol):
 
 
 class Pacer:
-    """Spaces out a chore to keep it within a share of one core. The shares add up to 1.6%."""
+    """Spaces out a chore to keep it within a share of one core. The shares add up to 1.8%."""
 
-    def __init__(self, interval: float = INTERVAL, share: float = 0.006) -> None:
+    def __init__(self, interval: float = INTERVAL, share: float = 0.006, memory: int = 3) -> None:
         self.interval = interval
         self._share = share
         self._next = 0.0
-        # The least counts: the others may include imports, or chores with pacers of their own.
-        self._costs = deque([0.0], maxlen=3)
+        # Of the latest few the least counts: others may include imports, or chores with pacers of their own.
+        self._costs = deque([0.0], maxlen=memory)
 
     @property
     def due(self) -> bool:

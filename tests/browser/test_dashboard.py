@@ -68,7 +68,7 @@ def test_a_killed_worker_shows(lab):
     expect(row).to_contain_text("running")
     os.kill(int(row.locator("td").nth(1).inner_text()), signal.SIGKILL)
 
-    expect(view.locator(".mp-error")).to_contain_text(re.compile(r"SIGKILL.*#\d name=\d"))
+    expect(view.locator(".mp-error")).to_contain_text(re.compile(r"#\d name=\d.*SIGKILL"))
     expect(view.locator(".mp-numbers")).to_contain_text("1 failed")
     expect(view.locator(".mp-tile").first).to_contain_text("↻1")
     expect(view.locator("path.mp-span-failed")).to_be_visible()

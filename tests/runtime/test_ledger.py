@@ -42,7 +42,7 @@ def test_the_table_keeps_the_last_value_of_every_name_and_item(pool):
 
 
 def test_a_long_curve_is_thinned_but_keeps_its_ends(pool):
-    pool.apply(lambda: [mpnb.report(x=step) for step in range(50_000)][0])
+    pool.apply(lambda: any(mpnb.report(x=step) for step in range(50_000)))
     (curve,) = pool.status().jobs[-1].items[0].curves
     assert (curve.points[0], curve.points[-1]) == ((0, 0), (49_999, 49_999))
     assert len(curve.points) <= 512

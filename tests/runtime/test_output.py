@@ -59,11 +59,12 @@ def test_output_is_live(kernel, tmp_path):
 def test_background_output_stays_under_its_own_cell(kernel, tmp_path):
     gate = Flag(tmp_path / "gate")
     kernel.run(f"""
+        from IPython.display import display
         def task(name):
             while not os.path.exists({str(gate.path)!r}):
                 time.sleep(0.01)
             print(name)
-            os.write(2, name.encode())
+            os.write(2, name.encode() + os.linesep.encode())
             display(name)
     """)
     cells = [

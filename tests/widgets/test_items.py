@@ -85,7 +85,7 @@ def test_the_summary_has_a_table_with_the_best_item_first():
 def test_errors_are_grouped_by_message_with_the_earliest_first():
     failed = [item(n, error="A: a" if n < 5 else "B: b", x=n) for n in range(6)]
     assert texts(items.errors(sweep(*failed)), "error") == [
-        "✕ B: b #5 x=5",
+        "✕ #5 x=5 B: b",
         "✕ 5 failed A: a #4 x=4 · #3 x=3 · #2 x=2 and 2 more",
     ]
     assert "Rank 5" in words(items.errors(sweep(*failed, kind="spawn")))

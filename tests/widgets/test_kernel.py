@@ -179,7 +179,7 @@ def test_bars_of_every_kind_are_live_and_print_nothing(notebook):
 def test_a_background_job_that_fails_at_once_gets_a_card(notebook):
     cell = notebook.run("result = pool.map_async(lambda x: 1 / x, [0])")
     notebook.wait(lambda: "✕ failed" in summary(cell))
-    assert "ZeroDivisionError: division by zero #0 x=0" in summary(cell)
+    assert "#0 x=0 ZeroDivisionError: division by zero" in summary(cell)
 
 
 def test_a_cancelled_job_shows_no_earlier_cells_error(notebook):
@@ -230,7 +230,7 @@ def test_the_rank_that_failed_is_named_and_its_peers_are_not_blamed(notebook):
     cell = notebook.run(source, check=False)
     notebook.wait(lambda: "✕ failed" in summary(cell))
     assert "1 failed" in summary(cell)
-    assert re.search(r"SIGKILL.{0,200}? train Rank 1", summary(cell))
+    assert "✕ train Rank 1 was killed by SIGKILL" in summary(cell)
     assert "Connection" not in summary(cell)
 
 

@@ -96,9 +96,6 @@ def flush(finished: bool = False) -> None:
     if not (_steps or _bars or _shown_bars) or parent.current is None:
         return
     with _lock:
-        if _points:
-            parent.current.send(Report({key: _thinned(points) for key, points in _points.items()}))
-            _points.clear()
         if finished:
             _steps.clear()
             _bars.clear()
@@ -108,6 +105,9 @@ def flush(finished: bool = False) -> None:
             state = _bars.pop(bar)
             (_shown_bars.add if state else _shown_bars.discard)(bar)
             parent.current.send(Progress(bar, state))
+        if _points:
+            parent.current.send(Report({key: _thinned(points) for key, points in _points.items()}))
+            _points.clear()
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:

@@ -206,7 +206,7 @@ def _frame(
     format_x: Callable[[float], str],
     **attributes: str,
 ) -> Html:
-    ticks = x.ticks(6, finest=1 if x.high - x.low >= 1 else 1e-3)
+    ticks = x.ticks(6, finest=1 if x.high - x.low >= 1 else 0.1 if x.high >= 1 else 1e-3)
     labels = (tag("span", f"{format_x(at)} ", style=f"left:{x.place(at):.1%}") for at in ticks)
     plot = tag("div.plot", *layers, role="img", aria_label=label, **attributes)
     return tag("div.axes", y_axis, plot, tag("div.x-axis", *labels), style=_ONLY_WITH_STYLES)

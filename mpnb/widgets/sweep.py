@@ -106,10 +106,10 @@ def runs_of(jobs: Sequence[JobStatus], *, only_failed: bool = False) -> list[Run
         if not items:
             continue
         prefix = "#" if noun_of(job) == "worker" else f"{noun_of(job).title()} "
-        if any(each.name == job.name for each in listed if each is not job):
-            prefix = f"{text.clip(job.name, 24)} ({position}) {prefix}"
-        elif len(listed) > 1:
-            prefix = f"{text.clip(job.name, 24)} {prefix}"
+        rivals = [each.name for each in listed if noun_of(each) == noun_of(job)]
+        if len(rivals) > 1:
+            which = f" ({position})" if rivals.count(job.name) > 1 else ""
+            prefix = f"{text.clip(job.name, 24)}{which} {prefix}"
         shared = {name for name, values in _values(job.items).items() if len(values) == 1}
         hidden = {"rank"} | (shared if len(job.items) > 1 else set())
         for item in items:

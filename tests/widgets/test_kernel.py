@@ -230,7 +230,7 @@ def test_the_rank_that_failed_is_named_and_its_peers_are_not_blamed(notebook):
     cell = notebook.run(source, check=False)
     notebook.wait(lambda: "✕ failed" in summary(cell))
     assert "1 failed" in summary(cell)
-    assert "✕ train Rank 1 was killed by SIGKILL" in summary(cell)
+    assert "✕ Rank 1 was killed by SIGKILL" in summary(cell)
     assert "Connection" not in summary(cell)
 
 

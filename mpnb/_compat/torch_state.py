@@ -115,7 +115,7 @@ def precision() -> tuple[Callable[[], Any], Callable[[str, Any], None], Callable
 
 
 def print_options() -> dict[str, Any]:
-    return vars(_torch()._tensor_str.PRINT_OPTS)
+    return vars(_torch()._tensor_str.PRINT_OPTS)  # type: ignore[no-any-return]
 
 
 def safe_globals() -> object:

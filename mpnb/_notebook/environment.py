@@ -55,7 +55,8 @@ class Environment:
             self.units |= {
                 f"{each.setup.title.strip('`')} ({n})": unit for n, unit in enumerate(each.units)
             }
-        handles = [handle for each in (*self._groups, *self._setups) for handle in each.handles]
+        handles = [handle for each in self._groups for handle in each.handles]
+        handles += [handle for each in self._setups for handle in each.handles]
         self.handles: list[Handle] = list(dict.fromkeys(handles))
 
     def for_another_host(self) -> bytes:

@@ -10,6 +10,7 @@ import marshal
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple, TextIO
@@ -17,6 +18,8 @@ from typing import Any, NamedTuple, TextIO
 from mpnb._os.handles import Handle, libc
 
 Hook = Callable[[ModuleType], None]
+
+_STARTED = time.time()
 
 sources: dict[str, bytes] = {}  # By path: the notebook's files, in a child on another host.
 
@@ -97,6 +100,15 @@ def after_import(name: str, hook: Hook, origin: Origin | None = None) -> None:
         _origins[name] = origin
     elif name in sys.modules:
         hook(sys.modules[name])
+
+
+def predates_its_file(name: str) -> bool:
+    """Whether a task, or the fork server, may have imported a version before the notebook's."""
+    if name not in _origins or isinstance(vars(sys.modules[name]).get("__loader__"), _Loader):
+        return False
+    with contextlib.suppress(OSError):
+        return os.path.getmtime(_origins[name].file) > _STARTED
+    return False
 
 
 def forget(name: str) -> None:

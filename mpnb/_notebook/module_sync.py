@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from mpnb._notebook import imports, origins, places, twins, values
+from mpnb._notebook.immutables import is_immutable
 from mpnb._notebook.missing import Missing
 from mpnb._notebook.modules import Overlay, PackedModule, Stranded
 from mpnb._notebook.places import Path
@@ -62,13 +63,14 @@ class _Copy:
         for path in (now.keys() | self._seen.keys()) - self._own:
             new, old = now.get(path, EMPTY), self._seen.get(path, EMPTY)
             is_submodule = old is EMPTY and isinstance(new, types.ModuleType)
-            if new is old or is_submodule or (old is EMPTY and places.is_special(path)):
+            is_same = places.is_same(new, old) if path in self._probed else new is old
+            if is_same or is_submodule or (old is EMPTY and places.is_special(path)):
                 continue
             if author is Author.SETUP:
                 self._own.add(path)
             elif author is Author.TASK and len(path) == 1 and path[0] in lasting:
                 self._rebound.setdefault(path, old)
-            elif author is Author.TASK and not (path in self._probed and places.is_same(new, old)):
+            elif author is Author.TASK:
                 is_undone = True
                 places.write(self.module, path, old)
         if is_undone:  # A flag such as `loaded` must not outlast the table that it speaks of.
@@ -111,9 +113,7 @@ class _Copy:
                 wanted = self._object(path, entry, here)
             else:
                 wanted = EMPTY if entry is None else pickle.loads(entry)
-            if wanted is not here and (
-                isinstance(entry, int) or values.pack_atom(here) != (entry or b"")
-            ):
+            if self._differs(wanted, here):
                 if is_new and callable(here) and not self.packed.origin:
                     self._displaced[path] = here
                     values.note_displaced(self.name, path[-1], here)
@@ -121,6 +121,11 @@ class _Copy:
             self._laid[path] = stamp
         self._note()
         self.is_due = False
+
+    def _differs(self, wanted: Any, here: Any) -> bool:
+        if self.packed.origin or not is_immutable(wanted):
+            return wanted is not here
+        return not places.is_same(wanted, here)  # A library's property may be read-only.
 
     def _object(self, path: Path, serial: int, here: Any) -> Any:
         try:
@@ -169,9 +174,9 @@ def laying() -> Iterator[None]:
     try:
         yield
         # In the order of the notebook's reloads, so that `from a import f` finds the new `f`.
-        for name in sorted(_copies, key=lambda name: _packed[name].generation):
-            if _copies[name].packed.generation != _packed[name].generation:
-                _reload(_copies.pop(name).module)
+        for name in sorted(_packed, key=lambda name: _packed[name].generation):
+            if name in sys.modules and _is_outdated(name):
+                _reload(sys.modules[name])
         while _lay_over_loaded():  # Loading a value may import another module.
             pass
         twins.seed_generators()
@@ -179,12 +184,18 @@ def laying() -> Iterator[None]:
         _is_laying = False
 
 
+def _is_outdated(name: str) -> bool:
+    if name in _copies:
+        return _copies[name].packed.generation != _packed[name].generation
+    return imports.predates_its_file(name)
+
+
 def _lay_over_loaded() -> bool:
     global _contents
     for name in _packed.keys() & sys.modules.keys():
         if name not in _copies or _copies[name].module is not sys.modules[name]:
             _copies[name] = _Copy(name)
-            if _has_grown(_copies[name]):
+            if _packed[name].origin and _has_grown(_copies[name]):
                 _import_users_of(name)
                 return True
         _copies[name].renew()
@@ -235,6 +246,7 @@ def _after_import(module: types.ModuleType) -> None:
 def _reload(module: types.ModuleType) -> None:
     """What still holds the old functions, such as another module, gets the new code too."""
     old = places.functions(module)
+    _copies.pop(module.__name__, None)
     try:
         importlib.reload(module)
     except (Exception, SystemExit):  # The code that needs it will meet the error.

@@ -104,9 +104,12 @@ class Watched:
 
     def _watch_members(self, program: origins.Program) -> None:
         is_edited = self._patched or not program.codes.issuperset(self.codes)
+        borrowed = functools.cache(lambda: origins.borrowed_by(program))
         for path, value in places.members(self.module).items():
             self._note(path, value)
-            if not self._comes_with_import(path, value):
+            if not self._comes_with_import(path, value) and (
+                path in self._changed or is_immutable(value) or id(value) not in borrowed()
+            ):
                 self._watch(path, value)
             # A dataclass's `__init__` is in no file.
             function = self.functions.get(path, value if path[-1] == "__init__" else None)

@@ -9,6 +9,7 @@ import marshal
 import os
 import pathlib
 import site
+import sys
 import sysconfig
 import types
 import zipimport
@@ -83,6 +84,14 @@ def program_of(module: types.ModuleType, live: list[types.CodeType]) -> Program:
             if not code or _within(cached).issuperset(live):
                 code = cached
     return Program(marshal.dumps(code), _within(code)) if code else Program(None, set())
+
+
+def borrowed_by(program: Program) -> set[int]:
+    """The ids of the objects of each library that it imports, such as `os.environ`."""
+    named = map(sys.modules.get, {name for code in program.codes for name in code.co_names})
+    libraries = [each for each in named if type(each) is types.ModuleType and not is_users(each)]
+    others = [each for each in libraries if each.__name__ != "__main__"]
+    return {id(value) for each in others for value in vars(each).copy().values()}
 
 
 def _within(code: types.CodeType) -> set[types.CodeType]:

@@ -130,7 +130,7 @@ def _note_target(node: ast.expr, assigned: bool) -> None:
 
 def imports() -> list[str]:
     """The modules that are named and loaded, and those that their imported attributes are from."""
-    names = {}
+    names: dict[str, None] = {}
     for path in _imported:
         module, rest = _split(path)
         if module and len(rest) < 2:

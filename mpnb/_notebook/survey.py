@@ -1,6 +1,7 @@
 """Finds the notebook's surroundings, and tells quickly whether they have changed since."""
 
 import operator
+import os
 import sys
 import types
 from typing import NamedTuple
@@ -22,6 +23,9 @@ from mpnb._notebook.values import Group, PackedGroup
 from mpnb._pickling import definitions
 
 
+Readings = dict[tuple[str, str], Reading]  # By library, and by the name of the setting.
+
+
 class Payload(NamedTuple):
     imports: list[str]
     targets: dict[str, statements.Targets]
@@ -39,26 +43,24 @@ class Survey:
         self._stamp = _stamp()
         statements.read_new_text()
         everywhere.release_rebound()
-        self.readings = self._read_settings(earlier.readings if earlier else {}, quiet)
+        self.readings: Readings = self._read_settings(earlier.readings if earlier else {}, quiet)
         self._targets = statements.assignments()
         self._libraries: dict[str, int] = earlier._libraries if earlier else {}  # Their ids.
         self._unfinished: list[str] = []
-        self.modules = self._watch_modules(earlier.modules if earlier else {})
+        self.modules: dict[str, Watched] = self._watch_modules(earlier.modules if earlier else {})
         held = list(dict.fromkeys(value for each in self.modules.values() for value in each.values))
-        self.groups = {
-            members[0].serial: PackedGroup(
-                members, earlier and earlier.groups.get(members[0].serial)
-            )
+        old_groups = earlier.groups if earlier else {}
+        self.groups: dict[int, PackedGroup] = {
+            members[0].serial: PackedGroup(members, old_groups.get(members[0].serial))
             for members in values.grouped(held)
         }
         units.homes.clear()
+        units.homes[id(os.environ)] = units.Home("os", "environ")
         for each in reversed(self.modules.values()):
             units.homes.update(each.homes())
         self._prepare_checks(held)
 
-    def _read_settings(
-        self, earlier: dict[tuple[str, str], Reading], quiet: bool
-    ) -> dict[tuple[str, str], Reading]:
+    def _read_settings(self, earlier: Readings, quiet: bool) -> Readings:
         found = {
             (library, each.name): each
             for library in settings.loaded_libraries()

@@ -198,7 +198,7 @@ class PackedGroup:
         sizes = {
             each.serial: len(each.obj) for each in members if type(each.obj) in (dict, list, set)
         }
-        self.group = Group(
+        self.group: Group = Group(
             versions, self.unit.wire, digest, [each.payload for each in self.code], sizes
         )
 

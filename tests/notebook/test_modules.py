@@ -175,6 +175,19 @@ def test_a_child_does_not_import_the_parts_of_a_package_that_nothing_names(cell,
     cell("assert pool.apply(lambda: 'kit' in sys.modules and 'kit.heavy' not in sys.modules)")
 
 
+def test_a_librarys_object_in_a_module_is_the_childs_own(cell, write):
+    write("lib", "from os import environ\nfrom sys import path")
+    cell("import lib, os\nfrom os import environ")
+    cell("assert pool.apply(lambda: lib.environ is environ is os.environ and lib.path is sys.path)")
+
+
+def test_a_version_that_only_a_task_imported_gives_way_to_the_notebooks(cell, write):
+    write("lib", SOURCE.format(n=1))
+    cell("def f(): return __import__('lib').everything()\nassert pool.broadcast(f) == [{1}] * 2")
+    write("lib", SOURCE.format(n=2))
+    cell("import lib\nassert pool.broadcast(f) == [{2}] * 2")
+
+
 def test_an_imported_object_is_still_the_modules_own(cell, write):
     write("lib", SOURCE.format(n=1))
     cell("""

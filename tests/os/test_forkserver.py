@@ -81,6 +81,7 @@ def test_an_exit_is_reported_during_an_import(module, flag):
         wait_until(lambda: older.exitcode == -signal.SIGKILL)
     finally:
         release.set()
+    older.join()
 
 
 def test_a_fork_goes_ahead_of_imports_that_it_does_not_need(module, flag):

@@ -22,7 +22,6 @@ from mpnb._notebook.setting_sync import Reading
 from mpnb._notebook.values import Group, PackedGroup
 from mpnb._pickling import definitions
 
-
 Readings = dict[tuple[str, str], Reading]  # By library, and by the name of the setting.
 
 

@@ -284,6 +284,15 @@ def review(author: Author, imported: Iterable[str]) -> bool:
     return True
 
 
+def put_back_trained() -> None:
+    """Between two items: so that a sweep over a module's model starts each from the notebook's."""
+    twins.spoil(twins.trained)
+    with laying():
+        for copy in _copies.values():
+            if not twins.trained.isdisjoint(copy.serials):
+                copy.review(Author.TASK, twins.trained)
+
+
 def note() -> None:
     """From here on, a change is not mpnb's."""
     global _contents

@@ -17,7 +17,8 @@ from mpnb._pickling.definitions import EMPTY
 @dataclass(eq=False)
 class _Twin:
     obj: Any
-    name: str
+    title: str  # Of the place that its group was loaded for.
+    place: int  # In that group.
     group: Group | None  # That it was made from. None once a task has spoiled it.
     baseline: Baseline | None = None  # None if it can't change, or is set-up code's own.
     held: list[object] = field(default_factory=list)
@@ -28,6 +29,8 @@ _twins: dict[int, _Twin] = {}
 _offered: dict[int, Any] = {}  # What this child's own imports have made in their places.
 _watch: values.Watch | None = None
 _claimed: set[int] = set()  # The ids of the twins' objects.
+_with_tensors: dict[int, Baseline] = {}  # Of each twin's tensors.
+trained: set[int] = set()  # Those that this call's tasks change. Each item gets them anew.
 _unseeded: list[Any] = []
 is_in_task = False  # Ranks and processes get exact copies of random generators; tasks do not.
 
@@ -43,7 +46,8 @@ def expect(groups: list[Group]) -> None:
 def _drop(serial: int) -> None:
     if twin := _twins.pop(serial, None):
         _claimed.discard(id(twin.obj))
-        generators.in_modules.pop(twin.name, None)
+        generators.in_modules.pop(f"{twin.title} {twin.place}", None)
+        _with_tensors.pop(serial, None)
 
 
 def seed_generators() -> None:
@@ -96,10 +100,12 @@ def get(serial: int, title: str) -> Any:
             for key in [key for key, held in restore.held.items() if held.value is old]:
                 restore.forget(key)
         _drop(each)
-        _twins[each] = _Twin(obj, f"{title} {place}", group, baseline, [*code, bulks])
+        _twins[each] = _Twin(obj, title, place, group, baseline, [*code, bulks])
         _claimed.add(id(obj))
+        if baseline and (tensors := baseline.private_tensors()):
+            _with_tensors[each] = Baseline(tensors)
         if baseline and baseline.generators:
-            generators.in_modules[_twins[each].name] = baseline.generators
+            generators.in_modules[f"{title} {place}"] = baseline.generators
             _unseeded.extend(baseline.generators)
     return _twins[serial].obj
 
@@ -126,9 +132,27 @@ def _take_contents(old: Any, new: Any) -> bool:
     return True
 
 
+def find_trained() -> list[str]:
+    """The titles of the values whose tensors have just been found changed."""
+    titles = []
+    for serial, tensors in _with_tensors.items():
+        twin = _twins[serial]
+        is_watched = serial not in trained and twin.baseline and tensors.is_known
+        if is_watched and not tensors.matches():
+            trained.update(_groups[serial].versions)
+            titles.append(twin.title)
+    return titles
+
+
+def spoil(serials: set[int]) -> None:
+    for serial in serials & _twins.keys():
+        _twins[serial].group = None
+
+
 def review(author: Author) -> set[int]:
     """The objects that have been changed in place, and must be loaded again."""
     global _watch
+    trained.clear()
     if _watch and _watch.is_same():
         return set()
     _watch, spoiled = None, set[int]()
@@ -138,8 +162,7 @@ def review(author: Author) -> set[int]:
                 twin.baseline = None
             else:
                 spoiled.update(twin.group.versions)
-    for serial in spoiled & _twins.keys():
-        _twins[serial].group = None
+    spoil(spoiled)
     return spoiled
 
 

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from mpnb._notebook import attributes, bulk, generators, notices, restore
+from mpnb._notebook import attributes, bulk, generators, module_sync, notices, restore, twins
 from mpnb._notebook.changes import Baseline
 from mpnb._notebook.immutables import is_immutable, is_immutable_kind
 from mpnb._notebook.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Key
@@ -125,9 +125,12 @@ class LoadedCall:
 
     @property
     def needs_each_item(self) -> bool:
-        return bool(self._root or self._trained or self._seeded or generators.in_modules)
+        in_modules = generators.in_modules or twins.trained
+        return bool(self._root or self._trained or self._seeded or in_modules)
 
     def before_item(self, seed: int | None) -> Callable[..., Any]:
+        if twins.trained:
+            module_sync.put_back_trained()
         for key in self._tied_names:
             self._unassign(key)
         for key in self._trained:
@@ -161,6 +164,8 @@ class LoadedCall:
             return []
         is_late, self._checked = self._checked, True
         said = [self._root.check()] if self._root else []
+        notice = notices.changed_late if is_late else notices.lost_training
+        said += map(notice, twins.find_trained())
         self._note_assignments()
         trained = [
             key
@@ -170,10 +175,10 @@ class LoadedCall:
         for key in sorted(trained, key=lambda key: not callable(held[key].value)):  # Models first.
             self._tied_names |= _names_bound_to(held[key])
             if not any(each in self._sources[key].groups[key].versions for each in self._trained):
-                said.append((notices.changed_late if is_late else notices.lost_training)(key.title))
+                said.append(notice(key.title))
                 self._trained.append(key)
             held[key].tensors = None
-        return [notice for notice in said if notice]
+        return [each for each in said if each]
 
     def end(self) -> list[str]:
         """Keep what is to last, and drop what the next call must load again."""

@@ -215,7 +215,9 @@ def test_a_modules_model_has_the_notebooks_weights_and_keeps_its_optimizer(cell,
             return net[0].bias.item()
         """,
     )
-    cell("import lib\nassert pool.broadcast(lib.step) == [lib.step()] * 2")
+    swept = cell("import lib\nsweep = pool.map(lambda _: lib.step(), range(6), 3)")
+    assert (swept.stdout + swept.stderr).count("`lib.net`") == 1
+    cell("assert pool.broadcast(lib.step) == [first := lib.step()] * 2 and sweep == [first] * 6")
 
 
 def test_a_registry_gets_each_entry_once(cell, write):

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import math
 import reprlib
+import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -48,6 +49,8 @@ class Variable:
 
 class Variables(dict[str, Any]):
     """A frame's locals."""
+
+    get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def __getitem__(self, name: str) -> Any:
         value = super().__getitem__(name)
@@ -145,6 +148,9 @@ class _BoundedEncoder(Encoder):
         return super().place(region)
 
     def reducer_override(self, obj: Any) -> Any:
+        nn = sys.modules.get("torch.nn")
+        if nn and isinstance(obj, nn.parallel.DistributedDataParallel):  # It needs its group.
+            return nn.ModuleDict, ({"module": obj.module},)
         is_definition = isinstance(obj, definitions.KINDS) and definitions.is_definition(obj)
         if is_definition and definitions.token_of(obj) not in definitions.received:
             return cloudpickle.Pickler.reducer_override(self, obj)  # The child has made it.

@@ -58,6 +58,18 @@ def test_locals_outlive_the_pool(make_pool):
     assert evaluate(error, "torch.equal(model(torch.ones(width)).sum(), loss)")
 
 
+def test_a_ranks_model_comes_with_its_gradients():
+    def step(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        model(torch.tensor([rank + 1.0])).backward()
+        torch.distributed.barrier()
+        assert rank == 0
+
+    with pytest.raises(mpnb.ProcessRaisedException) as caught:
+        mpnb.spawn(step, nprocs=2, backend="gloo")
+    assert evaluate(caught.value, "rank, model.module.weight.grad.item()") == (1, 1.5)
+
+
 class Sleeps:
     def __reduce__(self):
         time.sleep(3600)

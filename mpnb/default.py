@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from mpnb._os import forkserver
+from mpnb._tracebacks import without_own_frames
 from mpnb.pool import Pool
 
 T = TypeVar("T")
@@ -45,15 +46,15 @@ def shut_down() -> None:
     forkserver.release_shared_server()
 
 
+@without_own_frames
 def map(func: Callable[[Any], T], iterable: Iterable[Any], *args: Any, **options: Any) -> list[T]:
     """`Pool.map` on the default pool."""
-    __tracebackhide__ = True
     return default_pool().map(func, iterable, *args, **options)
 
 
+@without_own_frames
 def starmap(func: Callable[..., T], iterable: Iterable[Any], *args: Any, **options: Any) -> list[T]:
     """`Pool.starmap` on the default pool."""
-    __tracebackhide__ = True
     return default_pool().starmap(func, iterable, *args, **options)
 
 

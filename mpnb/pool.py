@@ -15,6 +15,7 @@ from mpnb._pool.results import AsyncResult, Callback
 from mpnb._pool.submit import Submitter
 from mpnb._pool.worker_group import Settings
 from mpnb._runtime.supervisor import draw_seed
+from mpnb._tracebacks import without_own_frames
 from mpnb.status import Status
 
 if TYPE_CHECKING:
@@ -43,6 +44,7 @@ class Pool:
         cluster: A `distributed.Client`, to run the workers on its cluster.
     """
 
+    @without_own_frames
     def __init__(
         self,
         processes: int | None = None,
@@ -83,6 +85,7 @@ class Pool:
             engine.driver.call(engine.terminate)
             raise
 
+    @without_own_frames
     def apply(
         self,
         func: Callable[..., T],
@@ -91,9 +94,9 @@ class Pool:
         **keywords: Unpack[Keywords],
     ) -> T:
         """Run `func(*args, **kwds)` in a worker, and return its result."""
-        __tracebackhide__ = True
         return self._submit.apply(func, args, kwds, options_from(keywords))
 
+    @without_own_frames
     def apply_async(
         self,
         func: Callable[..., T],
@@ -104,10 +107,10 @@ class Pool:
         **keywords: Unpack[Keywords],
     ) -> AsyncResult[T]:
         """Start `func(*args, **kwds)` in a worker, and return at once."""
-        __tracebackhide__ = True
         options = options_from(keywords)
         return self._submit.apply_async(func, args, kwds, options, (callback, error_callback))
 
+    @without_own_frames
     def map(
         self,
         func: Callable[[Any], T],
@@ -116,9 +119,9 @@ class Pool:
         **keywords: Unpack[MapKeywords],
     ) -> list[T]:
         """`[func(item) for item in iterable]`, in the workers. An error is raised at once."""
-        __tracebackhide__ = True
         return self._submit.map("map", func, iterable, options_from(keywords, chunksize))
 
+    @without_own_frames
     def starmap(
         self,
         func: Callable[..., T],
@@ -127,9 +130,9 @@ class Pool:
         **keywords: Unpack[MapKeywords],
     ) -> list[T]:
         """`[func(*item) for item in iterable]`, in the workers."""
-        __tracebackhide__ = True
         return self._submit.map("starmap", func, iterable, options_from(keywords, chunksize))
 
+    @without_own_frames
     def map_async(
         self,
         func: Callable[[Any], T],
@@ -140,10 +143,10 @@ class Pool:
         **keywords: Unpack[MapKeywords],
     ) -> AsyncResult[list[T]]:
         """Start a `map`, and return at once."""
-        __tracebackhide__ = True
         options, callbacks = options_from(keywords, chunksize), (callback, error_callback)
         return self._submit.map_async("map_async", func, iterable, options, callbacks)
 
+    @without_own_frames
     def starmap_async(
         self,
         func: Callable[..., T],
@@ -154,10 +157,10 @@ class Pool:
         **keywords: Unpack[MapKeywords],
     ) -> AsyncResult[list[T]]:
         """Start a `starmap`, and return at once."""
-        __tracebackhide__ = True
         options, callbacks = options_from(keywords, chunksize), (callback, error_callback)
         return self._submit.map_async("starmap_async", func, iterable, options, callbacks)
 
+    @without_own_frames
     def imap(
         self,
         func: Callable[[Any], T],
@@ -166,9 +169,9 @@ class Pool:
         **keywords: Unpack[MapKeywords],
     ) -> IMapIterator[T]:
         """An iterator of results in order. `iterable` is read as needed, and may be endless."""
-        __tracebackhide__ = True
         return self._submit.imap("imap", func, iterable, options_from(keywords, chunksize))
 
+    @without_own_frames
     def imap_unordered(
         self,
         func: Callable[[Any], T],
@@ -177,16 +180,15 @@ class Pool:
         **keywords: Unpack[MapKeywords],
     ) -> IMapIterator[T]:
         """Like `imap`, but each result comes as soon as it is ready."""
-        __tracebackhide__ = True
         options = options_from(keywords, chunksize)
         return self._submit.imap("imap_unordered", func, iterable, options)
 
+    @without_own_frames
     def broadcast(self, func: Callable[..., T], *args: Any, seed: int | None = None) -> list[T]:
         """Run `func(*args)` once in every worker. Returns the results in worker order.
 
         What it makes or changes there lasts, until the notebook changes that name.
         """
-        __tracebackhide__ = True
         items = [args] * self._engine.scheduler.size
         return self._submit.map("broadcast", func, items, options_from({"seed": seed}))
 
@@ -226,6 +228,7 @@ class Pool:
         self._submit.is_open = False
         self._engine.wait_until(lambda: self._engine.has_ended)
 
+    @without_own_frames
     def join(self) -> None:
         """After `close` or `terminate`, wait for all work, callbacks and workers to end."""
         if self.is_running():
@@ -272,6 +275,7 @@ class Pool:
         self._submit.check_running()
         return self
 
+    @without_own_frames
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         """Wait for `*_async` work and its callbacks, unless an exception is on its way out."""
         if kind is not None:

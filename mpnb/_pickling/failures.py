@@ -4,7 +4,6 @@ import ast
 import functools
 import itertools
 import linecache
-import multiprocessing.process
 import os
 import re
 import sys
@@ -16,10 +15,10 @@ from typing import NamedTuple
 from mpnb._pickling import diagnose
 from mpnb._pickling.encoder import Encoder, Packed, unpack
 from mpnb._pickling.variables import Collector, Variables
+from mpnb._tracebacks import PACKAGE, entries, is_own, is_plumbing
 from mpnb.errors import SerializationError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_BOOTSTRAP = os.path.join(_PACKAGE, "_child", "bootstrap.py")
+_BOOTSTRAP = os.path.join(PACKAGE, "_child", "bootstrap.py")
 _DEBUGGER = os.path.join(os.path.dirname(traceback.__file__), "bdb.py")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _MAX_CHAIN = 20
@@ -106,19 +105,15 @@ def annotate(error: BaseException, note: str) -> BaseException:
 def format_failure(error: BaseException) -> str:
     """A traceback as text, without mpnb's frames."""
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not _is_plumbing(frame.filename)]
+    shown.stack[:] = [frame for frame in shown.stack if not is_plumbing(frame.filename)]
     return "".join(shown.format())
-
-
-def _is_plumbing(file: str) -> bool:
-    return file.startswith(_PACKAGE) or file == multiprocessing.process.__file__
 
 
 def users_part(files: Sequence[str]) -> list[int]:
     """The indexes of those frames of a child's stack, outermost first, that are worth showing."""
     first = files.index(_BOOTSTRAP) if _BOOTSTRAP in files else 0
     stop = files.index(_DEBUGGER) if _DEBUGGER in files else len(files)
-    return [i for i in range(first, stop) if not _is_plumbing(files[i])]
+    return [i for i in range(first, stop) if not is_plumbing(files[i])]
 
 
 def describe(frame: FrameType, instruction: int) -> Frame:
@@ -144,11 +139,7 @@ def read_dump(text: str) -> list[Frame] | None:
 
 
 def pack_frames(trace: TracebackType | None, collector: Collector | None) -> list[Frame]:
-    live = []
-    while trace:
-        if not _is_plumbing(trace.tb_frame.f_code.co_filename):
-            live.append(trace)
-        trace = trace.tb_next
+    live = [each for each in entries(trace) if not is_own(each)]
     if len(live) > _MAX_FRAMES:
         del live[_MAX_FRAMES // 2 : -_MAX_FRAMES // 2]
     frames = [describe(each.tb_frame, each.tb_lasti) for each in live]

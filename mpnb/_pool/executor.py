@@ -8,6 +8,7 @@ from typing import Any
 from mpnb._pool.results import AsyncResult
 from mpnb._runtime import driver
 from mpnb._runtime.lanes import Lane
+from mpnb._tracebacks import drop_own_frames
 from mpnb.errors import CancelledError
 
 
@@ -25,6 +26,7 @@ class _Future(concurrent.futures.Future[Any]):
             super().cancel()
             self.set_running_or_notify_cancel()
         except BaseException as error:
+            drop_own_frames(error)
             self.set_exception(error)
         else:
             self.set_result(value)

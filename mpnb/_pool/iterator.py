@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from mpnb._pickling.writeback import Writes
 from mpnb._pool.job import Job
+from mpnb._tracebacks import drop_own_frames, without_own_frames
 
 T = TypeVar("T")
 
@@ -88,12 +89,16 @@ class IMapIterator(Iterator[T], Generic[T]):
         try:
             return self._run.popleft()
         except IndexError:
-            __tracebackhide__ = True
-        return self.next()
+            pass
+        try:  # The decorator would slow every item down.
+            return self.next()
+        except BaseException as error:
+            drop_own_frames(error)
+            raise
 
+    @without_own_frames
     def next(self, timeout: float | None = None) -> T:
         """The next result. `multiprocessing.TimeoutError` if none comes within `timeout`."""
-        __tracebackhide__ = True
         self._was_read = True
         try:
             taken = self._take(timeout)

@@ -11,6 +11,7 @@ from mpnb._pickling import failures
 from mpnb._pool.job import Job
 from mpnb._runtime.lanes import Lane
 from mpnb._runtime.waiting import Waiters, can_wait
+from mpnb._tracebacks import without_own_frames
 from mpnb.errors import CancelledError
 
 T = TypeVar("T")
@@ -68,9 +69,9 @@ class AsyncResult(Generic[T]):
             raise ValueError(f"{self!r} not ready")
         return self._success
 
+    @without_own_frames
     def wait(self, timeout: float | None = None) -> None:
         """Wait for the call to end. If that times out, leaving `with Pool()` won't wait for it."""
-        __tracebackhide__ = True
         try:
             if not self._wait(timeout):
                 self._runner.owed.pop(self, None)
@@ -79,9 +80,9 @@ class AsyncResult(Generic[T]):
                 job.explain_interrupt()
             raise
 
+    @without_own_frames
     def get(self, timeout: float | None = None) -> T:
         """The result, or the call's exception. `multiprocessing.TimeoutError` after `timeout`."""
-        __tracebackhide__ = True
         if not self._ready:
             self.wait(timeout)
             if not self.ready():
@@ -144,7 +145,6 @@ class AsyncResult(Generic[T]):
         return f"<mpnb.AsyncResult: {'cancelled' if self.cancelled() else state}>"
 
     def _wait(self, timeout: float | None = None) -> bool:
-        __tracebackhide__ = True
         return self._waiters.wait_until(self.ready, timeout)
 
     def _settle(self, success: bool, value: Any) -> None:

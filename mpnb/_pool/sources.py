@@ -56,7 +56,6 @@ class Feeder:
 
     def run(self) -> None:
         """Feed the job from this thread, as a blocking map does."""
-        __tracebackhide__ = True
         job = self._job
         while job.changed.wait_until(self._room) and not job.stopped and self._read(self._room()):
             pass

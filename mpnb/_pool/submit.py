@@ -42,7 +42,6 @@ class Submitter:
         self._call_count = 0  # A call's place among the pool's is part of its items' seeds.
 
     def start_workers(self, how: Callable[[Startup], None]) -> None:
-        __tracebackhide__ = True
         engine = self._engine
         self._watch(self._pool())
         initializer = engine.settings.initializer
@@ -74,7 +73,6 @@ class Submitter:
     def map(
         self, kind: str, function: Callable[..., T], iterable: Iterable[Any], options: Options
     ) -> list[T]:
-        __tracebackhide__ = True
         job, result, values = self._list_job(kind, function, iterable, options, None)
         try:
             is_plain = sources.take_if_plain(job, values, may_change=False)
@@ -95,7 +93,6 @@ class Submitter:
         options: Options,
         callbacks: tuple[Callback, Callback],
     ) -> AsyncResult[list[T]]:
-        __tracebackhide__ = True
         job, result, values = self._list_job(kind, function, iterable, options, callbacks)
         if not sources.take_if_plain(job, values, may_change=True):
             sources.take_all(job, values)
@@ -113,7 +110,6 @@ class Submitter:
         options: Options,
         callbacks: tuple[Callback, Callback] | None,
     ) -> tuple[Job, AsyncResult[list[Any]], Sequence[Any]]:
-        __tracebackhide__ = True
         self.check_running()
         try:
             values = as_sequence(iterable)
@@ -137,7 +133,6 @@ class Submitter:
     def imap(
         self, kind: str, function: Callable[..., T], iterable: Iterable[Any], options: Options
     ) -> IMapIterator[T]:
-        __tracebackhide__ = True
         sink = StreamSink(kind == "imap", options.return_exceptions)
         job = self._job(kind, self._code(function, lazy_items=True), options, sink, False)
         with contextlib.suppress(Exception):  # tqdm and DataLoader have a `len` that may fail.
@@ -161,7 +156,6 @@ class Submitter:
         kwargs: Mapping[str, Any] | None,
         options: Options,
     ) -> T:
-        __tracebackhide__ = True
         try:
             result = self.apply_async(function, args, kwargs, options, None)
             result._wait()
@@ -185,7 +179,6 @@ class Submitter:
         callbacks: tuple[Callback, Callback] | None,
     ) -> AsyncResult[T]:
         """Without `callbacks`, the caller is about to wait for the result."""
-        __tracebackhide__ = True
         engine, args = self._engine, tuple(args)
         if type(function) is functools.partial:
             function, args, kwargs = _without_partial(function, args, kwargs)
@@ -237,7 +230,6 @@ class Submitter:
     # What all have in common.
 
     def _code(self, function: Callable[..., Any], **how: bool) -> Code:
-        __tracebackhide__ = True
         engine = self._engine
         self.check_running()
         if engine.scheduler.paused and engine.start_error is None:

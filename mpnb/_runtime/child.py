@@ -214,6 +214,12 @@ class Child:
     def where(self) -> str:
         return f" on {self.link.host}" if self.link and self.link.host else ""
 
+    @property
+    def is_given_up(self) -> bool:
+        """No one wants what it is running any more."""
+        activity = self.activity
+        return self.has_exited or self.is_leaving or bool(activity and activity.job.finished)
+
     def describe(self) -> str:
         """Who it is, and what it is running."""
         who, activity = f"{self.profile.name} (pid {self.pid}{self.where})", self.activity

@@ -37,8 +37,10 @@ class Debuggee(Protocol):
     from_debugger: deque[Prompt | Resumed]  # Whichever thread takes a prompt must answer it.
     monitor: Monitor
     link: Link | None
-    is_leaving: bool
     has_exited: bool
+
+    @property
+    def is_given_up(self) -> bool: ...
 
     def describe(self) -> str: ...
 
@@ -48,7 +50,7 @@ class _Desk:
         self._line: dict[Debuggee, float] = {}  # Since when each has waited.
         self._is_serving = False
         self._last_served = 0.0
-        self._given_up: weakref.WeakSet[object] = weakref.WeakSet()  # The routes of calls.
+        self._unanswerable: weakref.WeakSet[object] = weakref.WeakSet()  # The routes of calls.
 
     # In the driver's thread.
 
@@ -56,7 +58,7 @@ class _Desk:
         if not self._line:
             driver.current().call(self._poll)
         self._line.setdefault(child, time.monotonic())
-        if child.monitor.route in self._given_up:
+        if child.monitor.route in self._unanswerable:
             self._dismiss(child)
 
     def _poll(self) -> None:
@@ -76,7 +78,7 @@ class _Desk:
     # In either.
 
     def _may_prompt(self, child: Debuggee) -> bool:
-        is_over = child.has_exited or child.is_leaving or child.monitor.route in self._given_up
+        is_over = child.is_given_up or child.monitor.route in self._unanswerable
         return bool(child.from_debugger) and not is_over
 
     def _dismiss(self, child: Debuggee) -> None:
@@ -86,8 +88,8 @@ class _Desk:
 
     def _refuse(self, child: Debuggee) -> None:
         route = child.monitor.route
-        if not (route in self._given_up or child.is_leaving or child.has_exited):
-            self._given_up.add(route)
+        if not (route in self._unanswerable or child.is_given_up):
+            self._unanswerable.add(route)
             text = f"{child.describe()} is at a breakpoint, but no one can answer"
             route.write(2, [f"[mpnb: {text}, so this call goes on without stopping]\n"])
         _answer(child, None)

@@ -47,17 +47,13 @@ class Waiters(list[Callable[[], object]]):
 
     def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Whoever makes the condition true must call `wake` afterwards."""
-        __tracebackhide__ = True
         deadline = math.inf if timeout is None else clock.now() + timeout
-        try:
-            while not condition():
-                lock = threading.Lock()
-                lock.acquire()
-                self.append(lock.release)
-                if not condition() and not self._sleep(lock, deadline):
-                    return bool(condition())
-        except KeyboardInterrupt as interrupt:
-            raise interrupt.with_traceback(None)  # noqa: B904
+        while not condition():
+            lock = threading.Lock()
+            lock.acquire()
+            self.append(lock.release)
+            if not condition() and not self._sleep(lock, deadline):
+                return bool(condition())
         return True
 
     def _sleep(self, lock: threading.Lock, deadline: float) -> bool:

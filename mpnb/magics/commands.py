@@ -18,12 +18,24 @@ from IPython.display import display
 
 import mpnb  # Its names load on first use, which keeps `%load_ext` quick.
 from mpnb._compat import kernel
+from mpnb._tracebacks import without_own_frames
 from mpnb.magics.cells import Cell, assigned_at_top, compile_cell, evaluate
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 NO_POOL = "The default pool is not running. `%mpnb pool` starts it."
+_COMMANDS = (
+    "pool",
+    "status",
+    "stacks",
+    "memory",
+    "timeline",
+    "restart",
+    "stop",
+    "install",
+    "uninstall",
+)
 
 
 def _count(word: str) -> int:
@@ -50,9 +62,9 @@ class MpnbMagics(Magics):
     @magic_arguments()
     @argument(
         "command",
-        choices=["pool", "status", "memory", "timeline", "restart", "stop", "install", "uninstall"],
+        choices=_COMMANDS,
         metavar="COMMAND",
-        help="pool, status, memory, timeline, restart, stop, install or uninstall.",
+        help=f"One of: {', '.join(_COMMANDS)}.",
     )
     @argument("n", type=_count, nargs="?", metavar="N", help="For `pool`: how many workers.")
     @line_magic
@@ -61,13 +73,14 @@ class MpnbMagics(Magics):
 
         %mpnb pool [N]   Start it, or resize it to N workers.
         %mpnb status     Show every pool, launch and process that is running.
+        %mpnb stacks     Show where each of their processes is now.
         %mpnb memory     Show this notebook's shared tensors.
         %mpnb timeline   Plot what each worker did, and when.
         %mpnb restart    Replace its workers with fresh ones.
         %mpnb stop       Stop them all. The default pool starts again when it is next used.
         %mpnb install    Run multiprocessing, DataLoader and joblib on mpnb, until `uninstall`.
         """
-        from mpnb._runtime import supervisor
+        from mpnb._runtime import stacks, supervisor
         from mpnb.default import running_default_pool, stop_default_pool
         from mpnb.widgets import static, text
 
@@ -84,6 +97,8 @@ class MpnbMagics(Magics):
                 static.memory_bundle(mpnb.shared_memory(), pool.status() if pool else None),
                 raw=True,
             )
+        elif options.command == "stacks":
+            print(stacks.show([each for group in supervisor.living() for each in group.running()]))
         elif options.command == "install":
             mpnb.install()
         elif options.command == "uninstall":
@@ -113,6 +128,7 @@ class MpnbMagics(Magics):
     @_out
     @argument("--background", action="store_true", help="Return an AsyncResult at once.")
     @cell_magic
+    @without_own_frames
     def pmap(self, line: str, body: str) -> Any:
         """Run the cell once per item on the default pool, and list each run's last expression.
 
@@ -122,7 +138,6 @@ class MpnbMagics(Magics):
             net = train(width, lr)
             accuracy(net)
         """
-        __tracebackhide__ = True
         target, iterable, options = _parse_pmap(line)
         # As parameters, the names head the columns of the table of items.
         names = target.removeprefix("(").removesuffix(")").split(", ")
@@ -143,6 +158,7 @@ class MpnbMagics(Magics):
     @argument("--backend", choices=["gloo", "nccl"], help="Set up a process group first.")
     @_out
     @cell_magic
+    @without_own_frames
     def spawn(self, line: str, body: str) -> Any:
         """Run the cell in N new processes, and list each one's last expression.
 
@@ -153,7 +169,6 @@ class MpnbMagics(Magics):
             torch.distributed.all_reduce(total)
             total
         """
-        __tracebackhide__ = True
         options = parse_argstring(self.spawn, line)
         prelude = f"world_size = {options.n}"
         cell = compile_cell(self.shell, f"%%spawn {line}", body, parameter="rank", prelude=prelude)
@@ -163,6 +178,7 @@ class MpnbMagics(Magics):
     @magic_arguments(name="%workers")
     @_out
     @cell_magic
+    @without_own_frames
     def workers(self, line: str, body: str) -> Any:
         """Run the cell once in each worker of the default pool, and list its last expressions.
 
@@ -171,13 +187,13 @@ class MpnbMagics(Magics):
             %%workers
             model = load_model().to(mpnb.worker().device)
         """
-        __tracebackhide__ = True
         options = parse_argstring(self.workers, line)
         cell = compile_cell(self.shell, f"%%workers {line}", body, keep_names=True)
         return self._deliver(mpnb.default_pool().broadcast(cell.function), options.out, cell)
 
     @magic_arguments(name="%everywhere")
     @cell_magic
+    @without_own_frames
     def everywhere(self, line: str, body: str) -> None:
         """Run the cell now, and in every present and future worker, process, rank and loader.
 
@@ -188,7 +204,6 @@ class MpnbMagics(Magics):
         """
         from mpnb._notebook import environment
 
-        __tracebackhide__ = True
         parse_argstring(self.everywhere, line)
         cell = compile_cell(self.shell, "%%everywhere", body, keep_names=True)
         key = kernel.editor_cell_id() or assigned_at_top(body) or body

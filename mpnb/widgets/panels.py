@@ -7,6 +7,7 @@ from mpnb.widgets.markup import SIGNS, Html, bar, card, dotted, join, state, tag
 from mpnb.widgets.scene import Lane, Progress, Scene, is_alive
 
 MAX_JOBS = 6
+MAX_LAGGING = 3
 MAX_TILES = 8  # With more workers than this, each gets only a small chip.
 
 # Each panel, and the class of the box around it.
@@ -34,7 +35,7 @@ def toggle(*contents: Html, expanded: bool = False) -> Html:
 
 def overview(scene: Scene) -> Html:
     live = scene.state in ("running", "starting")
-    tiles = _tiles(scene) if live else ""
+    tiles = join([_tiles(scene), _lagging(scene)]) if live else ""
     return tag("div.overview", _header(scene), _jobs(scene), tiles, items.errors(scene))
 
 
@@ -94,6 +95,20 @@ def _tiles(scene: Scene) -> Html:
     if len(lanes) > MAX_TILES:
         return tag("div.chips", *map(_chip, lanes))
     return tag("div.tiles", *map(_tile, lanes))
+
+
+def _lagging(scene: Scene) -> Html:
+    """Where the items are that have run far longer than their siblings."""
+    lanes = [lane for lane in scene.lanes if lane.job and lane.worker.line]
+    lanes.sort(key=lambda lane: -(lane.worker.item_seconds or 0))
+    return join(
+        tag(
+            "div.note",
+            f"{noun.title()} {worker.index} is slow, at ",
+            tag("code", text.clip(worker.line or "", 160)),
+        )
+        for noun, worker, *_ in lanes[:MAX_LAGGING]
+    )
 
 
 def _tile(lane: Lane) -> Html:

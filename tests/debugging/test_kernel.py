@@ -148,6 +148,11 @@ def test_an_interrupt_at_the_prompt_stops_the_work(kernel, call):
     assert "went on" not in cell.stdout
 
 
+def test_quitting_ends_the_call_and_its_other_prompts(kernel):
+    assert converse(kernel, "mpnb.map(stops, [0, 1])", "q").result is None
+    assert kernel.run("mpnb.map(time.sleep, [0.3, 0.3])").result == "[None, None]"
+
+
 def test_background_work_goes_on(kernel):
     cell = kernel.run("result = mpnb.default_pool().map_async(stops, range(20))")
     kernel.wait(lambda: cell.stdout.count("went on") == 20)

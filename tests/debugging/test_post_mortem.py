@@ -188,3 +188,19 @@ def test_a_script_has_pdb(tmp_path):
     assert "(Pdb) 7000\n" in done.stdout
     assert "[0.25, 0.25, 0.25]" in done.stdout
     assert done.stderr.count("no one can answer") == 1
+
+
+@pytest.mark.parametrize("task", [fail, os._exit, lambda _: threading.Lock()])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda pool, task: pool.map(task, [1]),
+        lambda pool, task: list(pool.imap(task, [1])),
+        lambda pool, task: pool.apply_async(task, (1,)).get(),
+        lambda pool, task: pool.executor().submit(task, 1).result(),
+    ],
+)
+def test_a_traceback_has_none_of_mpnbs_frames(pool, call, task):
+    with pytest.raises((ValueError, mpnb.WorkerDied, mpnb.SerializationError)) as caught:
+        call(pool, task)
+    assert os.path.dirname(mpnb.__file__) + os.sep not in "".join(traceback.format_tb(caught.tb))

@@ -48,7 +48,7 @@ class Debuggee(Protocol):
 class _Desk:
     def __init__(self) -> None:
         self._line: dict[Debuggee, float] = {}  # Since when each has waited.
-        self._is_serving = False
+        self.is_serving = False
         self._last_served = 0.0
         self._unanswerable: weakref.WeakSet[object] = weakref.WeakSet()  # The routes of calls.
 
@@ -63,7 +63,7 @@ class _Desk:
 
     def _poll(self) -> None:
         now = time.monotonic()
-        for child, since in list(self._line.items()) if not self._is_serving else ():
+        for child, since in list(self._line.items()) if not self.is_serving else ():
             is_unheard = now - max(since, self._last_served) > _PATIENCE
             if is_unheard or not self._may_prompt(child):
                 self._dismiss(child)
@@ -72,7 +72,7 @@ class _Desk:
             driver.current().call_at(now + _POLL_SECONDS, self._poll)
             main = threading.main_thread().ident or 0
             is_ours = signal.getsignal(_SIGNAL) is _on_signal
-            if is_ours and not self._is_serving and _is_waiting(sys._current_frames().get(main)):
+            if is_ours and not self.is_serving and _is_waiting(sys._current_frames().get(main)):
                 signal.pthread_kill(main, _SIGNAL)
 
     # In either.
@@ -98,14 +98,14 @@ class _Desk:
 
     def serve(self) -> None:
         child = next(filter(self._may_prompt, self._line.copy()), None)
-        if self._is_serving or child is None:
+        if self.is_serving or child is None:
             return
         began = time.monotonic()
         try:
-            self._is_serving = True
+            self.is_serving = True
             self._converse(child)
         finally:
-            self._last_served, self._is_serving = time.monotonic(), False
+            self._last_served, self.is_serving = time.monotonic(), False
             waiting.clock.stopped_seconds += self._last_served - began
 
     def _converse(self, child: Debuggee) -> None:

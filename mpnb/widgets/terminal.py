@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any, TextIO
 
 from mpnb._compat.kernel import Cell
+from mpnb._runtime import prompts
 from mpnb.widgets import text
 from mpnb.widgets.board import Source
 from mpnb.widgets.plain import progress_line
@@ -44,7 +45,7 @@ class TerminalScreen:
         with self._lock:
             if not self._guards:
                 self._guard_streams()
-            if not self._mid_line and not self._exiting:
+            if not (self._mid_line or self._exiting or prompts.desk.is_serving):
                 self._put(ERASE + line[: columns - 1])
                 self._drawn = True
 

@@ -1,14 +1,20 @@
 """Types at a real kernel's prompts."""
 
+import contextlib
+import queue
+
 from tests.support import without_colours
 
 
 def next_prompt(kernel, cell):
-    kernel.wait(lambda: kernel.client.stdin_channel.msg_ready() or cell.idle)
-    assert not cell.idle, cell.stdout + cell.stderr + cell.traceback
-    request = kernel.client.get_stdin_msg()
-    assert request["parent_header"]["msg_id"] == cell.id
-    return request["content"]["prompt"]
+    def is_prompting():
+        assert not cell.idle, cell.stdout + cell.stderr + cell.traceback
+        with contextlib.suppress(queue.Empty):
+            assert kernel.client.get_stdin_msg(timeout=0)["parent_header"]["msg_id"] == cell.id
+            return True
+        return False
+
+    kernel.wait(is_prompting)
 
 
 def converse(kernel, source, *lines):

@@ -185,7 +185,8 @@ def test_an_idle_worker_imports_ahead_with_the_notebooks_variables(cell, kernel,
     imported, folder = flag(), kernel.folder / "site-packages"
     folder.mkdir()
     (folder / "eager.py").write_text(
-        f"import os; shade = os.environ['SHADE']; open({str(imported.path)!r}, 'a').write(f'{{os.getpid()}} ')"
+        "import os; shade = os.environ['SHADE']\n"
+        f"open({str(imported.path)!r}, 'a').write(f'{{os.getpid()}} ')"
     )
     pids = ast.literal_eval(cell("import os, sys\npool.broadcast(os.getpid)").result)
     cell(f"sys.path.append({str(folder)!r})\nos.environ['SHADE'] = 'red'\nimport eager")

@@ -43,9 +43,7 @@ class _Future(Future[Any]):
     def follow(self, inner: Future[Any], broken: BaseException | None) -> None:
         error = broken if inner.cancelled() else inner.exception()
         if broken and (inner.cancelled() or _breaks(error)):
-            failure = BrokenProcessPool(f"the executor is no longer usable: {broken}")
-            failure.__cause__ = broken
-            self.set_exception(failure)
+            self.set_exception(_unusable(broken))
         elif inner.cancelled():
             super().cancel()
             self.set_running_or_notify_cancel()
@@ -54,6 +52,12 @@ class _Future(Future[Any]):
         else:
             self.set_result(inner.result())
         self._inner = None
+
+
+def _unusable(cause: BaseException) -> BrokenProcessPool:
+    error = BrokenProcessPool(f"the executor is no longer usable: {cause}")
+    error.__cause__ = cause
+    return error
 
 
 def _breaks(error: BaseException | None) -> bool:
@@ -81,13 +85,15 @@ class Executor(multiprocessing_takeover.HollowExecutor):
         self.set_size(len(self.__pool.status().workers))
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if self.__broken:
-            raise BrokenProcessPool(f"the executor is no longer usable: {self.__broken}")
         try:
             inner = self.__executor.submit(fn, *args, **kwargs)
         except (SerializationError, _InitializerFailed) as error:
             inner = Future()
             inner.set_exception(error)
+        except (ValueError, RuntimeError):  # The pool or its executor has ended.
+            if self.__broken:
+                raise _unusable(self.__broken) from self.__broken
+            raise
         future = _Future(inner)
         _unfinished.add(future)
         inner.add_done_callback(lambda inner: self.__settle(future, inner))

@@ -130,12 +130,14 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         size = self.effective_n_jobs(n_jobs)
         if size == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        options = self.backend_kwargs | options
+        options = getattr(self, "backend_kwargs", {}) | options
         threads, limit = self.inner_max_num_threads, options.get("maxtasksperchild")
         if initializer := options.get("initializer"):
             arguments = options.get("initargs", ())
             self._pool = _Pool(size, initializer, arguments, limit, threads=threads)
         else:
+            if not _warm_pool(size, threads, limit).is_running():  # As after `%mpnb stop`.
+                _warm_pool.cache_clear()
             self._pool = _warm_pool(size, threads, limit)
         self.parallel = parallel
         return size
@@ -148,6 +150,8 @@ class MpnbBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             assert self._pool
             self._call = _Call(self._pool, name_of(func.items[0][0]))
         self._call.submit(func, callback)
+
+    apply_async = submit  # Its name before joblib 1.5.
 
     def retrieve_result_callback(self, out: _Outcome) -> list[Any]:
         if isinstance(out, BaseException):

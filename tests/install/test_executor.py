@@ -75,6 +75,12 @@ def test_a_dead_worker_breaks_it(flag):
             executor.submit(abs, 1)
 
 
+def test_it_may_break_in_the_middle_of_a_submit():
+    with ProcessPoolExecutor(1) as executor, pytest.raises(BrokenProcessPool):
+        while True:
+            executor.submit(os._exit, 3)
+
+
 def test_a_failed_initializer_breaks_it():
     with ProcessPoolExecutor(1, initializer=lambda: 1 / 0) as executor:
         with pytest.raises(BrokenProcessPool, match="ZeroDivisionError"):

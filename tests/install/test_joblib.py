@@ -105,6 +105,14 @@ def test_workers_stay_warm_until_uninstall():
     wait_until(lambda: all(map(is_gone, pids)))
 
 
+def test_stopped_workers_are_started_again(notebook):
+    notebook.run("%load_ext mpnb\nfrom joblib import Parallel, delayed")
+    call = "Parallel(2)([delayed(os.getpid)()])"
+    first = notebook.run(call).result
+    notebook.run("%mpnb stop")
+    assert notebook.run(call).result != first
+
+
 def test_arguments_are_copies():
     def spoil(tensor, array, value):
         tensor += value

@@ -106,15 +106,12 @@ def test_a_breakpoint_prompts_under_the_waiting_cell(kernel, call):
 def test_children_take_turns_and_their_timeouts_wait(kernel):
     cell = kernel.start("mpnb.default_pool(2).map(stops, [0, 1], task_timeout=2)")
     for turn in range(2):
-        for line in ("p 'y is %d' % y", "next", "p 'y is %d' % y", "c"):
+        for line in ("p f'x is {x}'", "next", "p f'x is {x}'", "c"):
             next_prompt(kernel, cell)
             time.sleep(0.7 * (turn == 0))  # Together, longer than the timeout.
             kernel.client.input(line)
     assert not kernel.finish(cell).error
-    assert re.findall(r"y is (\d+)", cell.stdout) in (
-        ["40", "41", "41", "42"],
-        ["41", "42", "40", "41"],
-    )
+    assert "".join(re.findall(r"x is (\d)", cell.stdout)) in ("0011", "1100")
 
 
 def test_a_timeout_runs_again_after_a_breakpoint(kernel):

@@ -5,6 +5,7 @@ import os
 import signal
 import traceback
 
+import psutil
 import pytest
 
 import mpnb
@@ -37,6 +38,7 @@ def test_stacks_show_each_worker(make_pool, flag):
 def test_a_stopped_worker_is_said_not_to_answer(pool):
     pid, _ = pool.broadcast(os.getpid)
     os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
     assert f"(pid {pid}): no answer" in pool.stacks()
 
 

@@ -27,15 +27,17 @@ def start(link: Parent) -> None:
         link.send(Stack([failures.describe(frame, frame.f_lasti) for frame, _ in stack][::-1]))
 
     handlers[StackRequest] = send_stack
-    # For when C code holds the GIL. Nothing else goes up the control socket.
-    faulthandler.register(DUMP_SIGNAL, link.control.socket.fileno(), all_threads=False)
+    # For when C code holds the GIL. Nothing else goes up the control socket. Only the new thread
+    # takes the signal, which in any other would cut a sleep in C short.
+    faulthandler.register(DUMP_SIGNAL, link.control.socket.fileno(), all_threads=True)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [DUMP_SIGNAL])
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(DUMP_SIGNAL))
     # Not a `Thread`, since a task may count or join all of those.
     _thread.start_new_thread(_listen, (link,))
 
 
 def _listen(link: Parent) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are the main thread's.
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {DUMP_SIGNAL})
     with contextlib.suppress(EOFError, OSError):
         while True:
             for message, _ in link.control.receive():

@@ -46,16 +46,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table
 
     def __init__(
-        self,
-        travel: Travel,
-        *,
-        may_lend: bool = True,
-        own_cuda: bool = False,
-        steady: bool = False,
-        chunks: list[bytes] | None = None,  # The pickle is appended to this, piece by piece.
+        self, travel: Travel, *, may_lend: bool = True, own_cuda: bool = False, steady: bool = False
     ) -> None:
         """`steady` promises that nothing that is packed changes while this encoder is in use."""
-        self._chunks = [] if chunks is None else chunks
+        self._chunks = self._new_chunks()
         self._regions: list[regions.Region] = []
         sink = types.SimpleNamespace(write=self._chunks.append)
         super().__init__(sink, 5, _stays_in_band)
@@ -77,6 +71,10 @@ class Encoder(cloudpickle.Pickler):  # type: ignore[misc]
             weakref.WeakKeyDictionary() if steady else None
         )
         self._latest: list[Snapshot] = []  # Kept for the next object, which may hold them too.
+
+    def _new_chunks(self) -> list[bytes]:
+        """A pickle is appended to this, piece by piece."""
+        return []
 
     def pack(self, obj: object) -> Packed:
         self._originals = None

@@ -127,9 +127,9 @@ def describe(frame: FrameType, instruction: int) -> Frame:
 
 
 def read_dump(text: str) -> list[Frame] | None:
-    """The last stack that `faulthandler` has written in a child, or None until that is whole."""
+    """The main thread's stack, which `faulthandler` writes last, or None until that is whole."""
     frames: list[Frame] = []
-    for entry in text.rpartition("Stack (most recent call first)")[2].splitlines():
+    for entry in text.rpartition("(most recent call first)")[2].splitlines():
         if match := _DUMPED_FRAME.fullmatch(entry.encode().decode("unicode_escape", "replace")):
             file, line = match[1], int(match[2])
             frames.insert(0, Frame(file, match[3], None, "__main__", (line, 0, line, 0)))

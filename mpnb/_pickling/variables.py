@@ -138,8 +138,12 @@ class _BoundedEncoder(Encoder):
     _inline_below = 2 * MAX_BYTES
 
     def __init__(self, meter: _Meter) -> None:
-        super().__init__(Travel.STARTED, may_lend=False, chunks=meter)
-        self.by_value, self._meter = True, meter
+        self._meter = meter
+        super().__init__(Travel.STARTED, may_lend=False)
+        self.by_value = True
+
+    def _new_chunks(self) -> list[bytes]:
+        return self._meter
 
     def place(self, region: regions.Region) -> object:
         view = region.layout

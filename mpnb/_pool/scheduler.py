@@ -103,7 +103,7 @@ class Scheduler:
         if is_there and batch.seconds_left is None:
             batch.seconds_left, batch.deadline = batch.deadline - now, math.inf
         elif not is_there and batch.seconds_left is not None:
-            batch.seconds_left, batch.deadline = None, now + batch.seconds_left
+            batch.deadline, batch.seconds_left = now + batch.seconds_left, None
             self.alarm = min(self.alarm, batch.deadline)
 
     def cancel(self, work: Work, now: float, *, kill: bool) -> None:

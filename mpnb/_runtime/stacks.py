@@ -1,7 +1,8 @@
 """Where children are now.
 
 A thread in the child answers, which disturbs nothing. If C code holds the GIL it can't, and then a
-signal has `faulthandler` write the stack out.
+signal has `faulthandler` write the stack out. That comes second, since it reads frames without the
+GIL, which is not quite safe while Python code runs.
 """
 
 import dataclasses
@@ -22,7 +23,6 @@ from mpnb._runtime.child import Child
 from mpnb._runtime.ledger import JobRecord
 from mpnb.status import Span, WorkerStatus
 
-_THREAD_SECONDS = 0.1
 # How long an answer may hold up each of these.
 _INTERRUPT_SECONDS, _KILL_SECONDS, _SHOW_SECONDS = 0.25, 0.5, 2.0
 _LAGGING_SECONDS, _LAGGING_FACTOR = 2.0, 4
@@ -49,7 +49,7 @@ def _ask(child: Child, patience: float) -> None:
         if not child.owes_stack:
             child.owes_stack = True
             child.link.send_control(StackRequest())
-        child.call_at(asked + patience, lambda it: it.stack_time < asked and _dump(it))
+        child.call_at(asked + patience, lambda it: _dump(it) if it.stack_time < asked else None)
 
 
 def _dump(child: Child) -> None:
@@ -72,7 +72,7 @@ def _look(children: Sequence[Child], seconds: float) -> list[Child]:
     """Those that have answered in time."""
     asked = time.monotonic()
     for child in children:
-        driver.current().call(_ask, child, _THREAD_SECONDS)
+        driver.current().call(_ask, child, seconds / 3)
     for child in children:
         child.changed.wait_until(
             lambda it=child: it.stack_time >= asked or it.has_exited,  # type: ignore[misc]

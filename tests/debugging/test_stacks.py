@@ -1,5 +1,6 @@
 """Where children are: on request, at a timeout, and in the live view."""
 
+import ctypes
 import itertools
 import os
 import signal
@@ -33,6 +34,16 @@ def test_stacks_show_each_worker(make_pool, flag):
     assert text.count(": idle") == 1
     assert os.path.dirname(mpnb.__file__) + os.sep not in text
     assert repr(text) == text
+
+
+def test_a_look_does_not_cut_a_sleep_in_c_short(pool):
+    def sleep_in_c():
+        return ctypes.PyDLL(None).sleep(3600)
+
+    result = pool.apply_async(sleep_in_c)
+    for _ in range(2):
+        wait_until(lambda: "sleep(3600)" in pool.stacks())
+    assert not result.ready()
 
 
 def test_a_stopped_worker_is_said_not_to_answer(pool):

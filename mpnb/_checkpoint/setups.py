@@ -6,10 +6,10 @@ checkpoint will ever be used. That imports nothing, takes bounded time, and neve
 
 import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Set
 from typing import Any
 
-from mpnb._checkpoint import data, fingerprint, surroundings
+from mpnb._checkpoint import data, surroundings
 from mpnb._checkpoint.bytecode import Import
 from mpnb._checkpoint.fingerprint import Fingerprint, Refused, TooLarge
 from mpnb._checkpoint.reach import Place
@@ -24,7 +24,7 @@ _MAX_OBJECTS = 100_000
 class Setups:
     """Some set-up calls, in the order in which they ran. It keeps no data alive."""
 
-    def __init__(self, title: str) -> None:
+    def __init__(self, title: str = "the pool's set-up") -> None:
         self.notice: str | None = None
         self._title = title
         self._digest = b""
@@ -34,19 +34,25 @@ class Setups:
         self._imports: dict[Import, None] = {}
         self._shared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._versions: dict[str, object] = {}  # Of the globals that workers may have changed.
+        self._workers: Set[object] | None = None  # Those that have run all of the calls.
 
-    def add(self, function: Callable[..., Any], arguments: object = ()) -> None:
-        """Call this once the function has been captured, and before it has run."""
+    def add(
+        self,
+        function: Callable[..., Any],
+        arguments: object = (),
+        workers: Set[object] | None = None,
+    ) -> None:
+        """Call this between its capture and its run. Give `workers` if later ones won't run it."""
+        if workers is not None:
+            self._workers = workers if self._workers is None else workers & self._workers
         name = f"the set-up `{name_of(function)}`"
         found = Fingerprint(budget=_MAX_OBJECTS)
         found.may_import = False
         try:
             found.add(self._title, (function, arguments))
             self._note_versions(found)
-            parts = found.parts | {"earlier": self._digest}
-            for each in surroundings.current().of(found.libraries):
-                parts |= each.parts
-            self._digest = fingerprint.digest_of(parts)
+            around = [each.digest() for each in surroundings.current().of(found.libraries)]
+            self._digest = found.add("before", (self._digest, around)).digest()
         except TooLarge:
             self._digest = os.urandom(16)
             self.notice = (
@@ -72,7 +78,6 @@ class Setups:
         read = {name for each in names for name in each.read}
         for name in *stored, *(name for name in read if not is_immutable(notebook.get(name))):
             self._versions[name] = remembered.current_version(name)
-        self._digest += bytes(name in notebook for name in stored)
 
     def add_to(self, found: Fingerprint) -> None:
         """What they made may go on to read the same globals, as those are now."""
@@ -85,10 +90,14 @@ class Setups:
             found.follow(*self._places.values())
             found.add(self._title, (self._digest, list(self._shared.values())))
 
-    def outdated_names(self) -> list[str]:
-        """Call this once the map's function has been captured."""
+    def lapses(self, workers: Set[object]) -> dict[str, object]:
+        """What has been undone since, by title. Call this after the capture of a map's function."""
         versions = sorted(self._versions.items())
-        return [name for name, version in versions if remembered.current_version(name) != version]
+        names = [name for name, version in versions if remembered.current_version(name) != version]
+        return {
+            "which of the set-up's names were assigned later": names,
+            "whether all workers were set up": self._workers is None or workers <= self._workers,
+        }
 
 
 _everywhere: dict[Hashable, Setups] = {}

@@ -8,7 +8,7 @@ Each item is looked up before its job is given it.
 
 import collections
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 from mpnb._checkpoint import data, fingerprint, results, setups
@@ -55,11 +55,12 @@ class Sweep:
         self._missing: dict[int, _Missing] = {}
         self._said: set[str] = set()
         self._is_described = False
+        self._refusal: Refused | None = None
         self._checked_at = 0.0  # When the call's shared memory was last seen unchanged.
 
-    def begin(self, facts: Mapping[str, object], write: Callable[[str], None]) -> None:
+    def begin(self, facts: dict[str, object], workers: Set[object], write: Callable[[str], None]) -> None:
         """`facts` are what else the results depend on, by title. `write` shows a line."""
-        self._keys.add({**facts, "what the set-up changed": self._own.outdated_names()})
+        self._keys.add(facts | self._own.lapses(workers))
         self._key = fingerprint.digest_of(self._keys.parts)
         self._folder = CallFolder(self._checkpoint, self._key.hex())
         self._write = write
@@ -121,8 +122,15 @@ class Sweep:
         if run:
             yield run
 
+    def refuse_writes(self, value: T, add_writes: object) -> T:
+        """In place of a sink's `with_writes`, so that the caller's tensors stay as they were."""
+        self._refusal = _refusal(f"`{self._name}` wrote to a tensor in its arguments")
+        return value
+
     def store(self, finished: Sequence[Finished], arrived: float) -> None:
         """`arrived` is when they came. One look at shared memory serves all that came before it."""
+        if self._refusal:
+            raise self._refusal
         missing = [self._missing.pop(each.index) for each in finished]
         watched = {id(each.value): each for _, key in missing for each in key.shared}
         if arrived >= self._checked_at:
@@ -130,7 +138,7 @@ class Sweep:
         now = time.monotonic() if arrived >= self._checked_at else self._checked_at
         for title, value, digest in watched.values():
             if data.bulk_digest(value) != digest:
-                raise refusal(f"the shared memory in {title} was written to while `{self._name}` ran")
+                raise _refusal(f"the shared memory in {title} was written to while `{self._name}` ran")
         self._checked_at = now
         for (name, key), each in zip(missing, finished, strict=True):
             try:
@@ -155,7 +163,7 @@ class Sweep:
             self._write(f"[mpnb checkpoint: {text}]\n")
 
 
-def refusal(what: str) -> Refused:
+def _refusal(what: str) -> Refused:
     return Refused(
         f"{what}, and a checkpoint stores only results; work on a copy and return it, "
         "or leave out `checkpoint`"

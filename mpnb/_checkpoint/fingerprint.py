@@ -26,7 +26,10 @@ from mpnb._pickling.encoder import ATOMS, Encoder, Travel
 # It does not matter whether two equal ones are the same object.
 _VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "numpy.dtypes"}
 _VALUES = {tuple, frozenset, range, slice, types.CodeType}
-_CONNECTED = {"multiprocessing", "queue", "socket"}
+_CONNECTED = (
+    *("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.sharedctypes"),
+    *("multiprocessing.managers", "multiprocessing.shared_memory", "mpnb.processes.queues"),
+)
 _STEPS_TO_SORT = 200
 
 
@@ -101,7 +104,9 @@ class Fingerprint:
 
     def add_import(self, statement: Import) -> None:
         self.imports[statement] = None
-        self._reach(*reach.imported_by(statement, libraries.find if self.may_import else sys.modules.get))
+        self._reach(
+            *reach.imported_by(statement, libraries.find if self.may_import else sys.modules.get)
+        )
 
     def digest(self) -> bytes:
         return digest_of(self.parts)
@@ -256,6 +261,5 @@ def _is_value(kind: type) -> bool:
 
 
 def _is_connected(kind: type) -> bool:
-    homes = {str(base.__module__) for base in kind.__mro__}
-    is_context = "multiprocessing.context" in homes
-    return not is_context and not _CONNECTED.isdisjoint(map(libraries.top_of, homes))
+    """Whether it leads to other processes, with no descriptor that would give it away."""
+    return any(base.__module__ in _CONNECTED for base in kind.__mro__)

@@ -30,7 +30,9 @@ class Keys:
         self.call = _hash_call(function, setups)
         is_quick = time.monotonic() - start < _REHASH_SECONDS
         again = _hash_call(function, setups).parts if is_quick else self.call.parts
-        self.unsteady = [title for title, each in self.call.parts.items() if again.get(title) != each]
+        self.unsteady = [
+            title for title, each in self.call.parts.items() if again.get(title) != each
+        ]
         self._surroundings = surroundings.Surroundings()
         self._used, around = self._surroundings.of_all_behind(self.call.libraries)
         self.parts = self._of_libraries(self._used, around) | self.call.parts

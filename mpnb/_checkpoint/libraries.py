@@ -58,8 +58,8 @@ def find(name: str) -> types.ModuleType | None:
 
 
 def with_requirements(tops: Collection[str]) -> list[str]:
-    """mpnb's own version is no part of a key."""
-    found = set(tops) - {"mpnb"} | _ALWAYS_USED
+    """What only carries a value to the workers is no part of a key."""
+    found = set(tops) - {"mpnb", "cloudpickle"} | _ALWAYS_USED
     todo = list(found)
     while todo:
         new = set(_requirements(todo.pop())) - found

@@ -58,7 +58,9 @@ class Sweep:
         self._refusal: Refused | None = None
         self._checked_at = 0.0  # When the call's shared memory was last seen unchanged.
 
-    def begin(self, facts: dict[str, object], workers: Set[object], write: Callable[[str], None]) -> None:
+    def begin(
+        self, facts: dict[str, object], workers: Set[object], write: Callable[[str], None]
+    ) -> None:
         """`facts` are what else the results depend on, by title. `write` shows a line."""
         self._keys.add(facts | self._own.lapses(workers))
         self._key = fingerprint.digest_of(self._keys.parts)
@@ -105,7 +107,9 @@ class Sweep:
         differences = [_differences(parts, each) for each in earlier if isinstance(each, dict)]
         if differences and not self._keys.unsteady:
             changed = _listed(min(differences, key=len))
-            self._say(f"the stored results of `{self._name}` are not used, since this differs: {changed}")
+            self._say(
+                f"the stored results of `{self._name}` are not used, since this differs: {changed}"
+            )
 
     def seed_of(self, index: int) -> tuple[int, ...]:
         digest, _, copy = self._missing[index].name.partition("-")
@@ -138,7 +142,9 @@ class Sweep:
         now = time.monotonic() if arrived >= self._checked_at else self._checked_at
         for title, value, digest in watched.values():
             if data.bulk_digest(value) != digest:
-                raise _refusal(f"the shared memory in {title} was written to while `{self._name}` ran")
+                raise _refusal(
+                    f"the shared memory in {title} was written to while `{self._name}` ran"
+                )
         self._checked_at = now
         for (name, key), each in zip(missing, finished, strict=True):
             try:

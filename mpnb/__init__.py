@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
     from mpnb import connection as connection
     from mpnb import pool as pool
+    from mpnb._checkpoint.folder import Checkpoint as Checkpoint
     from mpnb._child.profile import worker as worker
     from mpnb._child.reporting import report as report
     from mpnb._child.reporting import track as track
@@ -84,6 +85,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "mpnb._checkpoint.folder": ["Checkpoint"],
     "mpnb._pool.results": ["AsyncResult"],
     "mpnb._child.profile": ["worker"],
     "mpnb._child.reporting": ["report", "track"],

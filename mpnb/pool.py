@@ -31,7 +31,8 @@ class Pool:
 
     It has the methods of `multiprocessing.Pool`. Each also takes `task_timeout` (seconds that one
     item may run), `retries` (further tries for an item that fails), `return_exceptions` (give a
-    failed item's exception as its result) and `seed`.
+    failed item's exception as its result) and `seed`. Maps take `checkpoint`, a folder that keeps
+    their results, so that running one again runs only what is missing or has changed.
 
     Args:
         processes: How many workers. The default is one for each device, or else for each CPU.

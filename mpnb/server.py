@@ -39,12 +39,12 @@ def everywhere(fn: F) -> F:
     Each has its own copy of the globals that `fn` assigns, so open files and connections work.
     A later function of the same name takes its place. This also works as a decorator.
     """
-    from mpnb._notebook import environment
+    from mpnb._checkpoint import setups
 
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"everywhere takes a function to call, not a {type(fn).__name__}")
-    environment.run_everywhere(fn, _identity(fn))
+    setups.run_everywhere(fn, _identity(fn))
     return fn
 
 

@@ -88,6 +88,7 @@ class JobStatus:
     cell: str | None = None  # The id of the kernel's request that made the call.
     error: str | None = None  # What ended it, if no item is to blame.
     draining: bool = False  # It has failed, and the items that had begun are still running.
+    restored: int = 0  # Of those that are done: how many a checkpoint had.
 
 
 class Span(NamedTuple):

@@ -27,7 +27,7 @@ def content(code: types.CodeType) -> list[object]:
     instructions: list[object] = [code.co_code, code.co_exceptiontable, code.co_consts]
     if "__firstlineno__" in code.co_names:  # Since Python 3.13, a class's body holds its line.
         ops = _operations(code)
-        stores = [("STORE_NAME", "__firstlineno__") == op for op in ops[1:]]
+        stores = [op == ("STORE_NAME", "__firstlineno__") for op in ops[1:]]
         instructions[2] = [op for op, is_line in zip(ops, stores, strict=False) if not is_line]
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars

@@ -34,7 +34,7 @@ def top_of(name: str) -> str:
 
 
 def is_users(name: str) -> bool:
-    """Whether a module, which need not have been imported, is the user's or in a folder of theirs."""
+    """Whether a module is the user's, or in a folder of theirs. It need not be imported."""
     top = top_of(name)
     if module := sys.modules.get(top):
         file, folders = getattr(module, "__file__", None), getattr(module, "__path__", ())

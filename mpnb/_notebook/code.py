@@ -201,6 +201,12 @@ class CodeCache:
                 self._assigners[name] = _Assigner(code, _owner_of(name), captured.names)
                 self._recent.clear()
 
+    def end_assignments(self) -> None:
+        """The next call does not see what earlier tasks have assigned with `global`."""
+        with self._lock:
+            for name in list(self._assigners):
+                self._retire(name)
+
     def _retire(self, name: str) -> None:
         """A function has been defined again, so what it assigned in the workers ends."""
         self._generations.update(definitions.names_in(self._assigners.pop(name).code).stored)

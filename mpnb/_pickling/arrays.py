@@ -35,6 +35,15 @@ def shared_block(array: Array) -> Block | None:
     return Block.containing(low, high - low)
 
 
+def is_shared(array: Array) -> bool:
+    """Whether a worker would get this very memory."""
+    is_borrowed = array.size and not _root(array).flags.owndata
+    try:
+        return bool(is_borrowed and _shared_memory(Encoder(Travel.STARTED), array))
+    except pickle.PicklingError:
+        return True
+
+
 def has_small_items(array: Any) -> bool:
     """Whether iterating over a copy of a slice gives what sending each item would."""
     small = array.ndim and array.size and array.nbytes // len(array) < _INLINE_BELOW

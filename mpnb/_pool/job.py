@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from mpnb._checkpoint.fingerprint import Refused
+from mpnb._checkpoint.sweep import Finished, Sweep
 from mpnb._os.handles import Handle
 from mpnb._pickling import diagnose
 from mpnb._pickling.writeback import Writes
@@ -86,6 +88,7 @@ class Job(Work):
         self.record, self.route, self.sink = record, route, sink
         self.driver = driver.current()
         self.seed_of: Callable[[int], tuple[int, ...]] | None = None  # By the item's index.
+        self.sweep: Sweep | None = None  # If it has a checkpoint.
         self.error: BaseException | None = None  # Why it was stopped.
         self.changed = Waiters()  # Woken when items end, and when it is stopped.
         self.result_bytes = 0  # Of a recent item.
@@ -147,8 +150,20 @@ class Job(Work):
         elif not self.stopped:
             if self.fed < (recorded := int(min(total, self.record.rows))):
                 self.record.add_arguments(self.fed, self.items.labels(self.fed, recorded))
+            if self.sweep:
+                self._restore(self.sweep, total)
             self.host.scheduler.feed(self, total)
         self.host.settle(self)
+
+    def _restore(self, sweep: Sweep, total: int) -> None:
+        """The scheduler never hears of the items that the checkpoint has."""
+        for run in sweep.take_restored(total):
+            self.host.scheduler.feed(self, run[0].index)
+            self.fed += len(run)
+            self.result_bytes = sweep.entry_bytes
+            for each in run:
+                self.record.add_restored(each.index, each.seconds, each.curves)
+            self._take(run[0].index, [each.value for each in run], {})
 
     def expects_items(self) -> bool:
         return not self.stopped and self.fed != self._length
@@ -161,18 +176,36 @@ class Job(Work):
         """Take outcomes from the worker called `by`. Those in `retried` will come again."""
         self.record.add_run(run, retried)
         self.result_bytes = items.weight(results.outcomes[0])
-        if not results.any_packed:
+        if not (results.any_packed or self.sweep):
             self._take(run.first, results.outcomes, {})
             return
         if self.sink.stops_on_error and len(results.failed) > len(retried):
             self.host.scheduler.cancel(self, time.monotonic(), kill=False)
-        opener = Opener(self.items.get(run.first, run.stop), self.describe, self.sink.with_writes)
+        with_writes = self.sweep.refuse_writes if self.sweep else self.sink.with_writes
+        opener = Opener(self.items.get(run.first, run.stop), self.describe, with_writes)
+        arrived = time.monotonic()
 
         def open_all(held: Sequence[Handle] = handles) -> Callable[[], None]:
             errors = opener.open(run.first, results.outcomes, retried, by)
-            return functools.partial(self._take, run.first, results.outcomes, errors)
+            problem = self._store(run, results.outcomes, errors, arrived)
+            return functools.partial(self._take, run.first, results.outcomes, errors, problem)
 
         self._offload(self._lane, open_all)
+
+    def _store(self, run: Run, values: list[Any], errors: Errors, at: float) -> Exception | None:
+        """In the lane, before the user can change a result. Returns what must end the job."""
+        if self.sweep is None:
+            return None
+        finished = [
+            Finished(index, value, run.seconds, self.record.curves(index))
+            for index, value in enumerate(values, run.first)
+            if index not in errors
+        ]
+        try:
+            self.sweep.store(finished, at)
+        except Exception as error:
+            return error.with_traceback(None)
+        return None
 
     def lose(self, run: Run, make_error: Callable[[str], BaseException], lane: Lane) -> None:
         """Fail an item with `make_error(description)`, which runs the user's `repr`."""
@@ -205,7 +238,9 @@ class Job(Work):
         then()
         self.host.settle(self)
 
-    def _take(self, first: int, values: list[Any], errors: Errors) -> None:
+    def _take(
+        self, first: int, values: list[Any], errors: Errors, problem: Exception | None = None
+    ) -> None:
         """Successes come first, so that they can be salvaged as soon as an error is raised."""
         failed = {index: each for index, each in errors.items() if each}
         self.record.done += len(values) - len(errors)
@@ -213,12 +248,16 @@ class Job(Work):
             self.record.add_error(index, summary)
         if self.is_idle() and not self.expects_items():
             self.host.ledger.close(self.record)  # Before a caller can wake up and look at it.
+        if isinstance(problem, Refused):  # Then an iterator must not yield these.
+            self.stop(problem, kill=False)
         start = first
         for stop in [*errors, first + len(values)]:
             if start < stop:
                 self.items.clear(start, stop)
                 self.sink.accept(start, values[start - first : stop - first] if errors else values)
             start = stop + 1
+        if problem:
+            self.stop(problem, kill=False)
         for index, (error, _) in failed.items():
             self.items.clear(index, index + 1)
             # Which of two items is in conflict depends on the schedule, so the whole map fails.

@@ -1,9 +1,11 @@
 """The keywords that a pool's methods take beyond `multiprocessing.Pool`'s, and their checks."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from mpnb import _checks
+from mpnb._checkpoint.folder import Checkpoint
 
 
 class Keywords(TypedDict, total=False):
@@ -13,7 +15,8 @@ class Keywords(TypedDict, total=False):
     seed: int | None
 
 
-MapKeywords = Keywords
+class MapKeywords(Keywords, total=False):
+    checkpoint: str | os.PathLike[str] | None
 
 
 class Options(NamedTuple):
@@ -23,6 +26,7 @@ class Options(NamedTuple):
     return_exceptions: bool = False
     seed: int | None = None
     write_back: bool = True  # Whether what tasks write into tensor arguments reaches the caller.
+    checkpoint: Checkpoint | None = None
 
 
 _DEFAULTS = Options()
@@ -31,13 +35,15 @@ _DEFAULTS = Options()
 def options_from(keywords: Mapping[str, Any], chunksize: Any = None) -> Options:
     if not keywords and chunksize is None:
         return _DEFAULTS
-    for name in keywords.keys() - Keywords.__annotations__.keys():
-        known = ", ".join(Keywords.__annotations__)
+    for name in keywords.keys() - MapKeywords.__annotations__.keys():
+        known = ", ".join(MapKeywords.__annotations__)
         raise TypeError(f"got an unexpected keyword argument {name!r}; mpnb adds only {known}")
+    folder = keywords.get("checkpoint")
     return Options(
         _checks.optional_whole_number("chunksize", chunksize, 1),
         _checks.seconds("task_timeout", keywords.get("task_timeout")),
         _checks.whole_number("retries", keywords.get("retries", 0), 0),
         bool(keywords.get("return_exceptions")),
         _checks.optional_whole_number("seed", keywords.get("seed"), 0),
+        checkpoint=None if folder is None else Checkpoint(folder),
     )

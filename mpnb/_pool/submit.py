@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from mpnb._checkpoint.setups import Setups
+from mpnb._checkpoint.sweep import Sweep
 from mpnb._notebook import environment
 from mpnb._notebook.code import Code, name_of
 from mpnb._pickling.plain import are_scalars, as_sequence
@@ -40,12 +42,16 @@ class Submitter:
         self._watch = watch
         self._lock = threading.RLock()
         self._call_count = 0  # A call's place among the pool's is part of its items' seeds.
+        self._setups = Setups()
 
     def start_workers(self, how: Callable[[Startup], None]) -> None:
         engine = self._engine
         self._watch(self._pool())
         initializer = engine.settings.initializer
         code = engine.code_cache.code_for(initializer, setup=True) if initializer else None
+        self._setups = Setups()
+        if initializer:
+            self._setups.add(initializer)
         engine.driver.run(how, Startup(environment.current(), code))
         engine.wait_until_started()
 
@@ -111,16 +117,20 @@ class Submitter:
         callbacks: tuple[Callback, Callback] | None,
     ) -> tuple[Job, AsyncResult[list[Any]], Sequence[Any]]:
         self.check_running()
+        sink = ListSink(options.return_exceptions, self._keep_for_salvage)
         try:
             values = as_sequence(iterable)
-            code = self._code(function, setup=kind == "broadcast")
+            job = self._map_job(kind, function, options, sink, background=callbacks is not None)
+            if job.sweep:
+                for value in values:
+                    job.sweep.look_up(value)
         except BaseException:
             self.salvage = dict  # This is now the latest map that failed.
             raise
-        sink = ListSink(options.return_exceptions, self._keep_for_salvage)
-        job = self._job(kind, code, options, sink, background=callbacks is not None)
         job.record.total, job.record.rows = len(values), math.inf
         job.pinned = kind == "broadcast"
+        if job.pinned:
+            self._setups.add(function, (values[0], options.seed), self._workers())
         result = sink.result = AsyncResult(job, self.callbacks, *callbacks or _NO_CALLBACKS)
         result._partial = sink.finished_items
         return job, result, values
@@ -134,10 +144,11 @@ class Submitter:
         self, kind: str, function: Callable[..., T], iterable: Iterable[Any], options: Options
     ) -> IMapIterator[T]:
         sink = StreamSink(kind == "imap", options.return_exceptions)
-        job = self._job(kind, self._code(function, lazy_items=True), options, sink, False)
+        job = self._map_job(kind, function, options, sink, background=False)
         with contextlib.suppress(Exception):  # tqdm and DataLoader have a `len` that may fail.
             job.record.total = len(iterable)  # type: ignore[arg-type]
-        feeder = sources.Feeder(job, iter(iterable), sink.consumed)
+        source = map(job.sweep.look_up, iterable) if job.sweep else iter(iterable)
+        feeder = sources.Feeder(job, source, sink.consumed)
         results: IMapIterator[T] = IMapIterator(job, sink, self._pool())
         try:
             self._send(job)
@@ -182,6 +193,8 @@ class Submitter:
         engine, args = self._engine, tuple(args)
         if type(function) is functools.partial:
             function, args, kwargs = _without_partial(function, args, kwargs)
+        if options.checkpoint is not None:
+            raise TypeError("only maps take `checkpoint`; use `starmap` with one item")
         code = self._code(function)
         with self._lock:
             self.check_running()
@@ -230,11 +243,43 @@ class Submitter:
     # What all have in common.
 
     def _code(self, function: Callable[..., Any], **how: bool) -> Code:
+        self._revive()
+        return self._engine.code_cache.code_for(function, **how)
+
+    def _revive(self) -> None:
         engine = self._engine
         self.check_running()
         if engine.scheduler.paused and engine.start_error is None:
             self.start_workers(engine.launch)  # The notebook may have mended the initializer since.
-        return engine.code_cache.code_for(function, **how)
+
+    def _map_job(
+        self,
+        kind: str,
+        function: Callable[..., Any],
+        options: Options,
+        sink: Sink,
+        background: bool,
+    ) -> Job:
+        engine, is_list, sweep = self._engine, isinstance(sink, ListSink), None
+        if options.checkpoint is not None:
+            self._revive()
+            sweep = Sweep(options.checkpoint, function, self._setups, steady=is_list)
+            engine.code_cache.end_assignments()  # No key covers what earlier tasks have loaded.
+        code = self._code(function, setup=kind == "broadcast", lazy_items=not is_list)
+        job = self._job(kind, code, options, sink, background)
+        if sweep:
+            seed = engine.settings.seed if options.seed is None else options.seed
+            devices = sorted({name.partition(":")[0] for name in engine.settings.devices})
+            facts = {"the seed": seed, "the devices": devices, "map or starmap": job.style}
+            sweep.begin(facts, self._workers(), lambda line, to=job.route: to.write(2, [line]))
+            job.sweep, job.seed_of = sweep, sweep.seed_of
+        return job
+
+    def _workers(self) -> set[object]:
+        """A replacement differs from the worker that it replaces."""
+        children = self._engine.supervisor.children.copy()
+        slots = range(self._engine.scheduler.size)
+        return {(slot, children[slot].restarts if slot in children else 0) for slot in slots}
 
     def _job(self, kind: str, code: Code, options: Options, sink: Sink, background: bool) -> Job:
         engine, route = self._engine, Route()
@@ -264,6 +309,8 @@ class Submitter:
         """Decide its items' seeds. Calls to `apply` count one by one, however they are grouped."""
         own, pools, number = job.options.seed, self._engine.settings.seed, self._call_count
         is_apply = job.style == "apply"
+        if job.sweep:
+            return
         if own is not None:
             job.seed_of = lambda index: (own, 0) if is_apply else (own, 0, index)
         elif pools is not None:

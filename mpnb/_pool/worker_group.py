@@ -188,7 +188,8 @@ class WorkerGroup:
 
     def run(self, batch: Batch) -> None:
         job = _job_of(batch)
-        size = protocol.Resize(self.scheduler.size, self._threads(job.seed_of is not None))
+        is_seeded = job.options.seed is not None or self._settings.seed is not None
+        size = protocol.Resize(self.scheduler.size, self._threads(is_seeded))
         self.by_slot[batch.slot.index].run(batch, job, size)
 
     def _threads(self, is_seeded: bool) -> int:

@@ -36,6 +36,8 @@ LOST_PEER = re.compile(
     r"by (remote )?peer|Broken pipe|DistNetworkError|Connection was likely closed"
 )
 
+_RESTORED = -1  # In place of a worker.
+
 Points = Sequence[tuple[float, float]]
 _first = operator.itemgetter(0)
 _job_ids = itertools.count(1)
@@ -73,7 +75,7 @@ class JobRecord:
         self.rows = rows
         self.calls = 1
         self.total: int | None = None
-        self.done = self.failed = 0
+        self.done = self.failed = self.restored = 0
         self.started = time.monotonic()
         self.finished: float | None = None
         self.cancelled = self.draining = False
@@ -103,6 +105,13 @@ class JobRecord:
             self._retried |= {at: run for at in range(run.first, run.stop) if at in self._retried}
         self._retried |= {index: None for index in retried if index < self.rows}
         self._edits += 1
+
+    def add_restored(self, index: int, seconds: float, curves: Sequence[Curve]) -> None:
+        """An item that a checkpoint had, with what it took and reported when it ran."""
+        self.restored += 1
+        self.add_run(Run(index, index + 1, _RESTORED, seconds))
+        for curve in curves:
+            self.add_points(index, curve.name, curve.points)
 
     def add_error(self, index: int, summary: str) -> None:
         self.failed += 1
@@ -156,13 +165,14 @@ class JobRecord:
             cell=self.cell,
             error=self.error,
             draining=self.draining,
+            restored=self.restored,
         )
 
     def _list_items(self) -> tuple[ItemStatus, ...]:
         version, (listed_at, items) = (self._edits, self.finished, self.running), self._listed
         if version != listed_at:
             is_brief = (self.finished or math.inf) - self.started < _LIST_FROM_SECONDS
-            rows = range(0 if is_brief else self._row_count())
+            rows = range(0 if is_brief and not self.restored else self._row_count())
             groups = self.running, self._errors, self._curves, rows
             # Each `list` is one call into C, during which the driver can't add to the dict.
             firsts = [list(itertools.islice(group, _LISTED_ITEMS)) for group in groups]
@@ -203,6 +213,8 @@ class JobRecord:
         seconds, worker = (run.seconds, run.worker) if run and index < run.stop else (None, None)
         if error := self._errors.get(index):
             return "failed", seconds, worker, error[0]
+        if worker == _RESTORED:
+            return "restored", seconds, None, None
         if worker is not None:
             return "cancelled" if index in self._stopped else "done", seconds, worker, None
         if (self.finished is None or self.draining) and (running := self.running.get(index)):
@@ -241,6 +253,7 @@ class JobRecord:
         self.total = None if self.total is None or later.total is None else self.total + later.total
         self.calls += later.calls
         self.done += later.done
+        self.restored += later.restored
         self.failed += later.failed
         self.cancelled |= later.cancelled
         self.started, self.finished = min(self.started, later.started), later.finished

@@ -127,6 +127,7 @@ class MpnbMagics(Magics):
     @magic_arguments(name="%pmap TARGET in ITERABLE")
     @_out
     @argument("--background", action="store_true", help="Return an AsyncResult at once.")
+    @argument("--checkpoint", metavar="FOLDER", help="Store results there, and skip those it has.")
     @cell_magic
     @without_own_frames
     def pmap(self, line: str, body: str) -> Any:
@@ -147,11 +148,12 @@ class MpnbMagics(Magics):
             self.shell, f"%%pmap {line}", body, parameter=parameter, prelude=prelude
         )
         items, pool, star = evaluate(self.shell, iterable), mpnb.default_pool(), "," in parameter
+        folder = options.checkpoint and self.shell.var_expand(options.checkpoint.strip("'\""))
         if options.background:
             start = pool.starmap_async if star else pool.map_async
-            return self._deliver(start(cell.function, items), options.out)
+            return self._deliver(start(cell.function, items, checkpoint=folder), options.out)
         run = pool.starmap if star else pool.map
-        return self._deliver(run(cell.function, items), options.out, cell)
+        return self._deliver(run(cell.function, items, checkpoint=folder), options.out, cell)
 
     @magic_arguments(name="%spawn")
     @argument("-n", type=_count, required=True, metavar="N", help="How many ranks.")
@@ -202,12 +204,12 @@ class MpnbMagics(Magics):
             %%everywhere
             db = sqlite3.connect("runs.db")
         """
-        from mpnb._notebook import environment
+        from mpnb._checkpoint import setups
 
         parse_argstring(self.everywhere, line)
         cell = compile_cell(self.shell, "%%everywhere", body, keep_names=True)
         key = kernel.editor_cell_id() or assigned_at_top(body) or body
-        environment.run_everywhere(cell.function, key)
+        setups.run_everywhere(cell.function, key)
 
     def _deliver(self, results: object, name: str | None, cell: Cell | None = None) -> object:
         if name is not None:

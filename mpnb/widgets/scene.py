@@ -37,6 +37,7 @@ class Progress:
         totals = [job.total for job in jobs if job.total is not None]
         self.total = sum(totals) if len(totals) == len(jobs) else None
         self.done = sum(job.done for job in jobs)
+        self.restored = sum(job.restored for job in jobs)
         self.failed = sum(job.failed for job in jobs)
         self.running = sum(job.running for job in jobs)
         self.blocking = any(job.state == "running" and not job.background for job in jobs)
@@ -52,7 +53,8 @@ class Progress:
 
     @property
     def count(self) -> str:
-        return f"{self.done:,} done" if self.total is None else f"{self.done:,} / {self.total:,}"
+        count = f"{self.done:,} done" if self.total is None else f"{self.done:,} / {self.total:,}"
+        return f"{count} ({self.restored:,} restored)" if self.restored else count
 
     @property
     def unfinished(self) -> str:
@@ -67,7 +69,7 @@ class Progress:
         """The time left, or else the rate and the time taken."""
         if self.state == "running":
             return [f"{text.duration(math.ceil(self.left))} left"] if self.left else []
-        ended = self.done + self.failed
+        ended = self.done - self.restored + self.failed
         has_rate = self.kind not in _NOUNS and ended > 1 and self.seconds > 0
         rate = [text.rate(ended / self.seconds)] if has_rate else []
         return [*rate, text.duration(self.seconds)]

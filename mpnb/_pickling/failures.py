@@ -129,7 +129,8 @@ def describe(frame: FrameType, instruction: int) -> Frame:
 def read_dump(text: str) -> list[Frame] | None:
     """The main thread's stack, which `faulthandler` writes last, or None until that is whole."""
     frames: list[Frame] = []
-    for entry in text.rpartition("(most recent call first)")[2].splitlines():
+    _, heading, entries = text.rpartition("(most recent call first)")
+    for entry in entries.splitlines() if heading else ():  # Or it is the rest of an earlier one.
         if match := _DUMPED_FRAME.fullmatch(entry.encode().decode("unicode_escape", "replace")):
             file, line = match[1], int(match[2])
             frames.insert(0, Frame(file, match[3], None, "__main__", (line, 0, line, 0)))

@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 import mpnb
+from mpnb._child import bootstrap
+from mpnb._pickling import failures
 from tests.support import wait_until
 
 
@@ -44,6 +46,22 @@ def test_a_look_does_not_cut_a_sleep_in_c_short(pool):
     for _ in range(2):
         wait_until(lambda: "sleep(3600)" in pool.stacks())
     assert not result.ready()
+
+
+def test_a_dump_gives_one_stack_however_it_is_cut():
+    dump = f"""Current thread 0x2 (most recent call first):
+  File "control.py", line 9 in _listen
+
+Thread 0x1 (most recent call first):
+  File "caf\\xe9.py", line 3 in task
+  File "{bootstrap.__file__}", line 80 in _run
+  File "{bootstrap.__file__}", line 27 in main
+"""
+    for cut in range(len(dump)):
+        if frames := failures.read_dump(dump[:cut]):
+            assert failures.read_dump(dump[cut:]) is None
+            assert (frames[-1].file, frames[-1].place[0]) == ("café.py", 3)
+    assert frames
 
 
 def test_a_stopped_worker_is_said_not_to_answer(pool):

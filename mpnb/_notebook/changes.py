@@ -12,7 +12,7 @@ import operator
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from mpnb._notebook import bulk, generators
 from mpnb._notebook.bulk import Bulk
@@ -154,6 +154,7 @@ class Baseline:
         self.is_known = self._fingerprint is not None
         self.pickle_bytes, self.buffer_bytes = pickler.pickle_bytes, pickler.buffer_bytes
         self.generators = list(pickler.generators.values())
+        self.met = pickler.met.values()  # All that it holds, but for atoms and what is in bulks.
 
     def matches(self) -> bool:
         if not self.is_known:
@@ -167,24 +168,8 @@ class Baseline:
 
     def private_tensors(self) -> list[Any]:
         tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-        found = [each for each in self._pickler.met.values() if issubclass(type(each), tensor)]
+        found = [each for each in self.met if issubclass(type(each), tensor)]
         return [each for each in found if not _is_shared(each)]
-
-    def of_tensors(self) -> "Baseline | None":
-        """One that covers only the elements and gradients of its private tensors."""
-        private = list(map(_Elements, self.private_tensors()))
-        return Baseline(private) if private else None
-
-
-class _Elements(NamedTuple):
-    """Pickles without a tensor's attributes, where libraries such as `torch.compile` keep notes."""
-
-    tensor: Any
-
-    def __reduce__(self) -> Any:
-        with contextlib.suppress(ValueError):  # A lazy parameter has no elements yet.
-            return tuple, ((self.tensor.detach(), self.tensor.is_leaf and self.tensor.grad),)
-        return tuple, ()
 
 
 def _is_shared(tensor: Any) -> bool:

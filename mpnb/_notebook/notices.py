@@ -1,17 +1,5 @@
 """What a call says when it can't give what the plain loop would."""
 
-import collections
-import sys
-from typing import Any
-
-_WATCHED = list, dict, set, bytearray, collections.deque
-
-
-def deserves_notice(value: Any) -> bool:
-    """Whether a change to it is surely the user's doing. Other objects fill caches as they work."""
-    array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    return issubclass(type(value), (_WATCHED, array)) or hasattr(type(value), "fit")
-
 
 def lost_change(name: str) -> str:
     return (

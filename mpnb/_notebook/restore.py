@@ -13,6 +13,8 @@ from mpnb._notebook import units
 from mpnb._notebook.bulk import Bulk
 from mpnb._notebook.changes import Baseline
 from mpnb._notebook.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Group, Key, Manifest
+from mpnb._notebook.surface import Surface
+from mpnb._notebook.training import Weights
 from mpnb._pickling import definitions, diagnose
 from mpnb._pickling.definitions import EMPTY, MAIN
 
@@ -25,7 +27,8 @@ class Held:
     value: Any = EMPTY
     bulks: list[Bulk] = field(default_factory=list)  # One list for all that were loaded together.
     baseline: Baseline | None = None
-    tensors: Baseline | None = None
+    weights: Weights | None = None
+    surface: Surface | None = None
     own: bool = False  # Set-up code has made or changed it.
     rebound: int | None = None  # A task has assigned its name, when that had this generation.
 

@@ -16,6 +16,8 @@ from mpnb._notebook.immutables import is_immutable, is_immutable_kind
 from mpnb._notebook.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Key
 from mpnb._notebook.restore import Held, Restored, held
 from mpnb._notebook.reuse import Reused
+from mpnb._notebook.surface import Surface
+from mpnb._notebook.training import Weights
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY, MAIN
 
@@ -115,7 +117,8 @@ class LoadedCall:
             entry = held[key]
             if entry.baseline is None and not is_immutable(entry.value):
                 entry.baseline = Baseline(entry.value)
-                entry.tensors = entry.baseline.of_tensors()
+                entry.weights = Weights.of(entry.baseline)
+                entry.surface = Surface(entry.value, entry.baseline)
             found = entry.baseline.generators if entry.baseline else []
             if found and self._setup:
                 self._drawn_from.append((entry, found, generators.states(found)))
@@ -168,16 +171,14 @@ class LoadedCall:
         said += map(notice, twins.find_trained())
         self._note_assignments()
         trained = [
-            key
-            for key, entry in self._entries()
-            if entry.tensors and entry.tensors.is_known and not entry.tensors.matches()
+            key for key, entry in self._entries() if entry.weights and entry.weights.have_changed()
         ]
         for key in sorted(trained, key=lambda key: not callable(held[key].value)):  # Models first.
             self._tied_names |= _names_bound_to(held[key])
             if not any(each in self._sources[key].groups[key].versions for each in self._trained):
                 said.append(notice(key.title))
                 self._trained.append(key)
-            held[key].tensors = None
+            held[key].weights = None
         return [each for each in said if each]
 
     def end(self) -> list[str]:
@@ -213,7 +214,7 @@ class LoadedCall:
             notices.lost_change(key.title)
             for key, entry in changed.items()
             if key not in told and entry.baseline and entry.baseline.is_known
-            if _is_named(key) and notices.deserves_notice(entry.value)
+            if _is_named(key) and entry.surface and entry.surface.shows_the_change()
         ]
 
     def _make_own(self, changed: dict[Key, Held]) -> None:

@@ -113,6 +113,52 @@ def test_an_optimizer_that_a_task_makes_once_is_put_back_with_its_model(one):
     """)
 
 
+@pytest.mark.parametrize(
+    ("make", "path"),
+    [
+        ("[torch.zeros(1)]", "state[0]"),
+        ("{'w': torch.zeros(1)}", "state['w']"),
+        ("nn.BatchNorm1d(1)", "state.running_mean"),
+        ("nn.Identity(); state.hidden = torch.zeros(1)", "state.hidden"),
+    ],
+)
+def test_a_tensor_that_a_task_replaces_is_put_back(one, make, path):
+    one(f"""
+        state = {make}
+        def step(_):
+            {path} = {path} + 1
+            return {path}.item()
+        assert pool.map(step, range(9)) == [1] * 9
+    """)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        ("nn.Dropout()", "state.p = 0"),
+        ("type('Totals', (), {})(); state.n = 0", "state.n += 1"),
+        ("np.zeros(10**5)", "state[5] = 1"),
+        ("[[0] for _ in range(50_000)]", "state[30_000].append(1)"),
+        ("{'losses': [], 'net': nn.Dropout()}", "state['losses'].append(1)"),
+        ("__import__('collections').Counter()", "state['a'] += 1"),
+        ("__import__('sklearn.dummy').dummy.DummyRegressor()", "state.fit([[0]], [0])"),
+    ],
+)
+def test_a_lost_change_of_any_kind_is_named(one, make, change):
+    run = one(f"state = {make}\ndef f(_): {change}\npool.map(f, [0]){THEN_WAIT}")
+    assert "`state`" in said(run)
+
+
+def test_a_librarys_own_cache_is_undone_without_a_word(one):
+    run = one("""
+        from sklearn.neighbors import KNeighborsClassifier
+        X = np.random.rand(99, 2)
+        models = {"near": KNeighborsClassifier().fit(X, X[:, 0] > 0.5)}
+        pool.map(lambda _: models["near"].predict(X), [0]), pool.map(abs, [1])
+    """)
+    assert not said(run)
+
+
 def test_notes_on_a_tensor_are_not_training(one):
     run = one("""
         net = nn.Linear(1, 1)

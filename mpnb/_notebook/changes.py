@@ -35,8 +35,10 @@ def unchanged(mapping: Mapping[Any, Any]) -> Check:
 class StatePickler(Encoder):
     """Pickles one value, but names each large container by a number, and notes what it meets."""
 
-    def __init__(self, earlier: Sequence[Bulk] = (), **options: bool) -> None:
-        super().__init__(Travel.STARTED, **options)
+    def __init__(
+        self, earlier: Sequence[Bulk], may_lend: bool = True, own_cuda: bool = False
+    ) -> None:
+        super().__init__(Travel.STARTED, may_lend=may_lend, own_cuda=own_cuda)
         self.met: dict[int, Any] = {}
         self.memories: set[int] = set()  # Storages that several tensors may be views of.
         self.bulks: list[Bulk] = []

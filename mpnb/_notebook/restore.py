@@ -146,7 +146,7 @@ class Restored:
         entry = held.get(key)
         if entry is None or sibling is None or entry.bulks is not sibling.bulks:
             return False
-        return entry.version == self.groups[key].versions[key]
+        return bool(entry.version == self.groups[key].versions[key])
 
     def _is_missing(self, key: Key) -> bool:
         if key.kind != GLOBAL:

@@ -18,7 +18,7 @@ class Weights:
             (holder, key, value)
             for holder in holders
             if type(holder) is list or isinstance(holder, dict)
-            for key, value in (enumerate(holder) if type(holder) is list else holder.items())
+            for key, value in (enumerate(holder) if isinstance(holder, list) else holder.items())
             if id(value) in ids
         ]
 

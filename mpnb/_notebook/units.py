@@ -50,7 +50,7 @@ class Unit:
         self.mutable = not (fixed or home or is_immutable(value))
         self.version: object = None
         self._options = options
-        self._pickler = pickler = StatePickler(**options)
+        self._pickler = pickler = StatePickler((), **options)
         self.packed = pickler.pack(home or value)
         self.bulks = pickler.bulks
         self.snapshots = pickler.snapshots

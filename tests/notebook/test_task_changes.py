@@ -25,7 +25,19 @@ LEAKS = {
 
 
 @pytest.fixture
-def one(cell):
+def one(module_kernel):
+    """Runs a cell. `pool` has one worker, which has run the earlier tests' tasks too."""
+    module_kernel.run("""
+        import sys, mpnb, numpy as np, torch
+        from torch import nn
+        pool = sys.one_worker = getattr(sys, "one_worker", None) or mpnb.Pool(1, show=False)
+    """)
+    return module_kernel.run
+
+
+@pytest.fixture
+def set_up(cell):
+    """Like `one`, with a worker of its own for what is to last there."""
     cell("pool.resize(1)")
     return cell
 
@@ -70,7 +82,7 @@ def test_a_global_that_no_one_changes_is_loaded_once(one, value):
     one(f"""
         import sys
         state = [{value}]
-        def is_the_same(_): return vars(sys).setdefault("first_state", state) is state
+        def is_the_same(_): return vars(sys).setdefault({value!r}, state) is state
         pool.map(is_the_same, [0]), pool.map(abs, [0])
     """)
     assert not said(one("assert pool.map(lambda i: is_the_same(i), [0]) == [True]" + THEN_WAIT))
@@ -283,8 +295,8 @@ def test_imap_binds_what_only_its_items_reach_as_at_the_call(one):
     """)
 
 
-def test_what_set_up_code_changes_lasts_until_the_notebook_changes_it(one):
-    one("""
+def test_what_set_up_code_changes_lasts_until_the_notebook_changes_it(set_up):
+    set_up("""
         class A: n = 0
         xs = []
         def start(): xs.append("start"); A.n = 1
@@ -293,12 +305,12 @@ def test_what_set_up_code_changes_lasts_until_the_notebook_changes_it(one):
         pool.map(add, [0])
         assert pool.map(add, [0]) == [(["start", "task", "task"], 3)]
     """)
-    one("xs, A.n = [], 7\nassert pool.map(add, [0]) == [(['task'], 8)]")
-    one("assert pool.map(add, [0]) == [(['task'], 8)]")
+    set_up("xs, A.n = [], 7\nassert pool.map(add, [0]) == [(['task'], 8)]")
+    set_up("assert pool.map(add, [0]) == [(['task'], 8)]")
 
 
-def test_an_optimizer_that_arrives_later_works_on_the_workers_own_model(one):
-    one("""
+def test_an_optimizer_that_arrives_later_works_on_the_workers_own_model(set_up):
+    set_up("""
         net = nn.Linear(1, 1, bias=False)
         pool.broadcast(lambda: nn.init.constant_(net.weight, 5).item())
         optimizer = torch.optim.SGD(net.parameters(), 1)
@@ -312,8 +324,8 @@ def test_an_optimizer_that_arrives_later_works_on_the_workers_own_model(one):
     """)
 
 
-def test_what_an_initializers_object_holds_is_the_workers_own(one):
-    one("""
+def test_what_an_initializers_object_holds_is_the_workers_own(set_up):
+    set_up("""
         net = nn.Linear(1, 1, bias=False)
         nn.init.zeros_(net.weight)
         def start():

@@ -121,7 +121,7 @@ class Resize(NamedTuple):
 class Tidy(NamedTuple):
     """For an idle worker: drop these globals, and import these modules."""
 
-    stale_globals: list[str]
+    stale_globals: list[tuple[str, int]]  # Names, each with the version that is out of date.
     imports: Imports
 
 

@@ -111,7 +111,7 @@ class CodeCache:
         self._assigners: dict[str, _Assigner] = {}  # By qualified name.
         self._generations: collections.Counter[str] = collections.Counter()
         self._assigned: set[str] = set()  # Globals that workers set up for themselves.
-        self._heavy: dict[str, object] = {}  # Versions of the large globals sent to workers.
+        self._heavy: dict[str, int] = {}  # Versions of the large globals sent to workers.
         self._told: dict[tuple[int, str], object] = {}
         self._lock = threading.RLock()
 
@@ -187,7 +187,7 @@ class CodeCache:
     def _admit(self, captured: Capture, setup: bool) -> None:
         self._vet(captured)
         for key, unit in captured.units.items():
-            if key[:2] == (GLOBAL, MAIN) and unit.is_heavy:
+            if key[:2] == (GLOBAL, MAIN) and unit.is_heavy and unit.version:
                 self._heavy[str(key.name)] = unit.version
         if setup and not captured.names <= self._used_by_setup:
             self._used_by_setup |= captured.names
@@ -223,7 +223,7 @@ class CodeCache:
         self._told[code.family, notice] = code.definition if is_code else None
         return True
 
-    def tidy(self) -> list[str]:
+    def tidy(self) -> list[tuple[str, int]]:
         """Let go of unused captures. Returns the large globals that workers should drop."""
         now = time.monotonic()
         for key, code in self._recent.copy().items():
@@ -235,7 +235,7 @@ class CodeCache:
         gone = [name for name in heavy if remembered.current_version(name) != heavy[name]]
         for name in gone:
             del self._heavy[name]
-        return gone
+        return [(name, heavy[name]) for name in gone]
 
     def clear(self) -> None:
         self._recent.clear()

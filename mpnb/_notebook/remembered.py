@@ -31,9 +31,9 @@ def remember(name: str, unit: Unit) -> None:
         _globals[name] = unit
 
 
-def current_version(name: str) -> object:
+def current_version(name: str) -> int | None:
     unit = _globals.get(name)
-    return unit and unit.version
+    return unit.version if unit else None
 
 
 def keep_for_a_while(units: list[Unit]) -> None:

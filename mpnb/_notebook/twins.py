@@ -10,6 +10,7 @@ from mpnb._notebook.changes import Baseline
 from mpnb._notebook.immutables import is_immutable
 from mpnb._notebook.modules import Overlay
 from mpnb._notebook.restore import Restored
+from mpnb._notebook.training import Weights
 from mpnb._notebook.values import Author, Group
 from mpnb._pickling.definitions import EMPTY
 
@@ -29,7 +30,7 @@ _twins: dict[int, _Twin] = {}
 _offered: dict[int, Any] = {}  # What this child's own imports have made in their places.
 _watch: values.Watch | None = None
 _claimed: set[int] = set()  # The ids of the twins' objects.
-_with_tensors: dict[int, Baseline] = {}  # Of each twin's tensors.
+_with_tensors: dict[int, Weights] = {}
 trained: set[int] = set()  # Those that this call's tasks change. Each item gets them anew.
 _unseeded: list[Any] = []
 is_in_task = False  # Ranks and processes get exact copies of random generators; tasks do not.
@@ -102,8 +103,8 @@ def get(serial: int, title: str) -> Any:
         _drop(each)
         _twins[each] = _Twin(obj, title, place, group, baseline, [*code, bulks])
         _claimed.add(id(obj))
-        if baseline and (tensors := baseline.private_tensors()):
-            _with_tensors[each] = Baseline(tensors)
+        if baseline and (weights := Weights.of(baseline)):
+            _with_tensors[each] = weights
         if baseline and baseline.generators:
             generators.in_modules[f"{title} {place}"] = baseline.generators
             _unseeded.extend(baseline.generators)
@@ -135,10 +136,9 @@ def _take_contents(old: Any, new: Any) -> bool:
 def find_trained() -> list[str]:
     """The titles of the values whose tensors have just been found changed."""
     titles = []
-    for serial, tensors in _with_tensors.items():
+    for serial, weights in _with_tensors.items():
         twin = _twins[serial]
-        is_watched = serial not in trained and twin.baseline and tensors.is_known
-        if is_watched and not tensors.matches():
+        if serial not in trained and twin.baseline and weights.have_changed():
             trained.update(_groups[serial].versions)
             titles.append(twin.title)
     return titles

@@ -48,7 +48,7 @@ class Unit:
         self.value = value
         self.home = home
         self.mutable = not (fixed or home or is_immutable(value))
-        self.version: object = None
+        self.version: int | None = None  # Of a global that is remembered.
         self._options = options
         self._pickler = pickler = StatePickler((), **options)
         self.packed = pickler.pack(home or value)

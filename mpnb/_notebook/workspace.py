@@ -35,10 +35,13 @@ class CallPayload(NamedTuple):
 _latest_keys: set[Key] = set()  # Of the call before this one.
 
 
-def forget_globals(names: Iterable[str]) -> None:
+def forget_globals(stale: Iterable[tuple[str, int]]) -> None:
     """Free what an idle worker holds: these globals, and the data of closures and classes."""
-    for name in names:
-        restore.forget(Key(GLOBAL, MAIN, name))
+    for name, version in stale:
+        key = Key(GLOBAL, MAIN, name)
+        loaded = held[key].version if key in held else None
+        if loaded is _SPOILED or (isinstance(loaded, int) and loaded <= version):
+            restore.forget(key)
     _drop_data(kept=set())
 
 

@@ -36,7 +36,7 @@ class Worker:
         self.child = child
         self.job: Job | None = None  # The one whose call it has begun.
         self.open_calls: deque[OpenCall] = deque()  # Until it says that they have ended.
-        self.stale_globals: list[str] = []
+        self.stale_globals: list[tuple[str, int]] = []
         self._size = protocol.Resize(child.profile.count, child.profile.threads)
         self._imports = Imports()
         self._is_tidy = True

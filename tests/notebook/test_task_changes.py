@@ -309,6 +309,24 @@ def test_what_set_up_code_changes_lasts_until_the_notebook_changes_it(set_up):
     set_up("assert pool.map(add, [0]) == [(['task'], 8)]")
 
 
+def test_freeing_a_large_value_spares_its_successor(set_up):
+    set_up("""
+        import time
+        from mpnb._notebook import workspace
+        def freed(_): return "other" not in [key.name for key in workspace.held]
+        xs, other = torch.zeros(10**5), ("large" * 10**5,)
+        pool.map(lambda _: len(xs) + len(other), [0])
+        xs = []
+        pool.broadcast(lambda: xs.append(1))
+        del other
+        deadline = time.monotonic() + 20
+        while not pool.apply(freed, (0,)):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        assert pool.map(lambda _: xs, [0]) == [[1]]
+    """)
+
+
 def test_an_optimizer_that_arrives_later_works_on_the_workers_own_model(set_up):
     set_up("""
         net = nn.Linear(1, 1, bias=False)

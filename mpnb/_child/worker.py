@@ -38,6 +38,7 @@ class _Worker:
             None  # Loaded with its first batch, which a failure can then fail.
         )
         self._run: BatchRun | None = None
+        self._stale_globals: list[tuple[str, int]] = []  # An open call may still be using them.
         self._early: protocol.Preempt | None = None  # A request that outran its batch.
         self._lock = threading.Lock()
         self._last_handles: Sequence[Handle] = ()  # The next batch often needs the same mappings.
@@ -61,8 +62,9 @@ class _Worker:
                     profile.resize(workers, threads)
                 case protocol.Tidy(stale_globals, imports):
                     self._last_handles = ()
+                    self._stale_globals += stale_globals
                     if self._call is None:
-                        workspace.forget_globals(stale_globals)
+                        self._forget_globals()
                         environment.import_quietly(imports)
                 case protocol.Initialize(payload):
                     self._initialize(payload)
@@ -126,6 +128,12 @@ class _Worker:
         if call:
             call.end()
         self._link.send(protocol.CallEnded())
+        if self._stale_globals:
+            self._forget_globals()
+
+    def _forget_globals(self) -> None:
+        workspace.forget_globals(self._stale_globals)
+        self._stale_globals = []
 
     def _interrupt(self, *_: object) -> None:
         if self._run:  # The task may catch the exception, but no other item may start.

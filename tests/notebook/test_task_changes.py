@@ -320,7 +320,7 @@ def test_freeing_a_large_value_spares_its_successor(set_up):
         pool.broadcast(lambda: xs.append(1))
         del other
         deadline = time.monotonic() + 20
-        while not pool.apply(freed, (0,)):
+        while pool.map(freed, [0]) != [True]:
             assert time.monotonic() < deadline
             time.sleep(0.05)
         assert pool.map(lambda _: xs, [0]) == [[1]]

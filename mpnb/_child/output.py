@@ -84,10 +84,11 @@ def redirect(stdout: Handle, stderr: Handle) -> None:
 
 def route_rich_output(in_kernel: bool) -> None:
     vars(builtins)["get_ipython"] = lambda: None
+    hooks = {"tqdm.notebook": bars.take_over_widget_bars}
     if in_kernel:
         vars(builtins)["display"] = display.display
-    hooks = {"tqdm.std": bars.take_over_text_bars, "tqdm.notebook": bars.take_over_widget_bars}
-    hooks |= dict.fromkeys(display.MODULES if in_kernel else (), display.take_over)
+        hooks["tqdm.std"] = bars.take_over_text_bars
+        hooks |= dict.fromkeys(display.MODULES, display.take_over)
     for name, hook in hooks.items():
         imports.after_import(name, hook)
         if name in sys.modules:  # The fork server had imported it.

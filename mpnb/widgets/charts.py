@@ -100,8 +100,8 @@ def line_chart(
         layers.append(_drawing(HEIGHT, [tag("path.mark", d=uprights)]))
 
     keys = colour_legend([(each.label, each.colour) for each in series]) if legend else ""
-    scale = tag("span.muted.scale", " log scale") if y.log else ""
-    caption = tag("div.caption", tag("b", title), " ", tag("span.muted", note), scale, keys)
+    scale = tag("i.muted", "log ") if y.log else ""
+    caption = tag("div.caption", tag("b", title), " ", scale, tag("span.muted", note), keys)
     look = "div.chart.crowd" if len(series) > COLOURS else "div.chart"
     return tag(look, caption, _frame(title, y_axis, layers, x, format_x))
 

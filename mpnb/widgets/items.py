@@ -82,13 +82,14 @@ def _chart(measure: Measure, keys: dict[Run, int], sweep: Sweep) -> Html:
         for run in measure.runs
     ]
     notes: list[str] = []
-    if measure.ranked:
-        best = measure.ranked[0]
-        which = "latest" if len(series) == 1 else "lowest" if measure.falls else "highest"
-        whose = "" if len(series) == 1 else f" at {text.clip(best.name, 44)}"
-        notes.append(f"{which} {text.number(best.latest(name))}{whose} ")
+    if measure.ranked and measure.is_contest:
+        best, which = measure.ranked[0], "lowest" if measure.falls else "highest"
+        notes.append(f"{which} {text.number(best.latest(name))} at {text.clip(best.name, 44)} ")
+    elif latest := [run.latest(name) for run in measure.ranked]:
+        which = "latest" if len(latest) == 1 else "latest mean"
+        notes.append(f"{which} {text.number(sum(latest) / len(latest))} ")
     if wild := len(series) - len(measure.ranked):
-        notes.append(tag("span.bad", f"▲ {wild:,} diverged"))
+        notes.append(tag("span.bad.fact", f"▲ {wild:,} diverged"))
     title = text.clip(name, 40)
     return charts.line_chart(title, series, note=join(notes), format_x=text.number, legend=False)
 
@@ -148,7 +149,7 @@ def _latest(run: Run, measure: Measure) -> str:
     shown = text.number(run.latest(measure.name))
     if measure.name in run.wild:
         return tag("span.bad", f"▲ {shown}", title="diverged")
-    leads = measure.has_curves and len(measure.runs) > 1 and run is measure.ranked[0]
+    leads = measure.has_curves and measure.is_contest and run is measure.ranked[0]
     return tag("b", shown) if leads else shown
 
 

@@ -13,7 +13,7 @@ from mpnb.widgets.scene import noun_of
 
 MAX_RUNS = 2000
 _LOWER_IS_BETTER = re.compile(r"loss|err|perplex|ppl|nll|mse|mae", re.IGNORECASE)
-_RISEN = 4  # A falling measure has diverged at this many times its usual start.
+_RISEN = 4  # A falling measure has diverged if it reached so many times its start, and stays up.
 _OUT_OF_SCALE = 1e4  # Any measure has, at this many times its usual end.
 
 
@@ -42,6 +42,8 @@ class Measure:
         ends = [(run.curves[name][0][1], run.latest(name)) for run in finite]
         trend = sum((last > first) - (last < first) for first, last in ends)
         self.falls = bool(_LOWER_IS_BETTER.search(name)) or trend < 0
+        # Ranks work together, so none of them leads.
+        self.is_contest = len(runs) > 1 and any(noun_of(run.job) != "rank" for run in runs)
         self.has_curves = any(len(run.curves[name]) > 1 for run in runs)
 
         start = statistics.median_low([abs(first) for first, _ in ends] or [0])
@@ -49,7 +51,10 @@ class Measure:
         self.ranked = []
         for run in runs:
             first, last = run.curves[name][0][1], run.latest(name)
-            risen = self.falls and last > max(first, 0) and last > _RISEN * start > 0
+            unimproved = self.falls and last >= first * 0.9 and len(run.curves[name]) > 1
+            risen = (
+                unimproved and max(y for _, y in run.curves[name]) > _RISEN * max(start, first) > 0
+            )
             if risen or not math.isfinite(last) or abs(last) > _OUT_OF_SCALE * max(start, end, 1):
                 run.wild.add(name)
             else:
@@ -70,10 +75,8 @@ class Sweep:
 
     @property
     def order(self) -> Measure | None:
-        """The measure that ranks the table. Ranks work together, so they don't compete."""
-        competing = any(noun_of(run.job) == "worker" for run in self.runs)
-        telling = [each for each in self.measures if each.has_curves]
-        return telling[0] if competing and telling else None
+        """The measure that ranks the table."""
+        return next((each for each in self.measures if each.has_curves and each.is_contest), None)
 
     def by_interest(self) -> list[Run]:
         """The best first, then those that went wrong, then the rest."""

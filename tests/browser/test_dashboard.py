@@ -40,7 +40,7 @@ def test_progress_moves_while_a_cell_blocks_and_a_reopened_notebook_has_the_summ
     release(lab, 0, 1)
     expect(count).to_have_text("2 / 4")
     expect(view).to_contain_text("use the interrupt button")
-    expect(view.get_by_role("button", name="Cancel")).to_be_hidden()
+    expect(view.get_by_role("button", name="Cancel", exact=True)).to_be_hidden()
 
     # The details open without the kernel, and stay open through redraws.
     expect(view.get_by_text("Own memory")).to_be_hidden()
@@ -106,7 +106,7 @@ def test_resize_and_cancel_act_on_background_work(lab):
     release(lab, 0, 1, 2)
     expect(view.locator(".mp-tile")).to_have_count(1)
 
-    view.get_by_role("button", name="Cancel").click()
+    view.get_by_role("button", name="Cancel", exact=True).click()
     expect(view.locator(".mp-badge")).to_have_text("⊘ cancelled")
     expect(lab.run(2)).to_contain_text("CancelledError")
 
@@ -131,7 +131,7 @@ def test_a_page_reloaded_during_background_work_gets_the_summary(lab):
 
 def test_after_a_restart_of_the_kernel_no_card_claims_to_be_running(lab):
     view = start(lab, "job = pool.map_async(gate, range(2))")
-    expect(view.get_by_role("button", name="Cancel")).to_be_visible()
+    expect(view.get_by_role("button", name="Cancel", exact=True)).to_be_visible()
     lab.restart_kernel()
     expect(view.locator(".mp-badge > span")).to_be_hidden()
     assert "running" not in view.inner_text()
@@ -148,7 +148,7 @@ def test_a_process_from_a_cells_earlier_run_stays_in_sight(lab):
     lab.run(1)
     expect(view.locator(".mp-tile")).to_have_count(2)
     expect(view).to_contain_text("from an earlier run")
-    view.get_by_role("button", name="Cancel").click()
+    view.get_by_role("button", name="Cancel", exact=True).click()
     expect(view.locator(".mp-badge")).to_have_text("⊘ cancelled")
 
 

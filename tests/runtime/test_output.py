@@ -261,3 +261,13 @@ def test_track_and_report_do_nothing_outside_a_task():
     assert mpnb.report(loss=1.0) is None
     with pytest.raises(TypeError, match="loss"):
         mpnb.report(loss=[1, 2])
+
+
+def test_outside_a_kernel_tqdm_draws_itself(pool, capsys):
+    def task():
+        from tqdm.notebook import trange
+
+        return sum(trange(3, desc="mine"))
+
+    assert pool.apply(task) == 3
+    assert re.search(r"\rmine: 100%.* 3/3 .*\n$", capsys.readouterr().err)

@@ -26,7 +26,7 @@ def test_each_item_has_a_curve_named_by_the_arguments_that_differ():
 
 
 @pytest.mark.parametrize(
-    "wild", [(2, 50), (2, 1e30), (1e9, 1e8), (2, math.nan), (2, 1e9, math.inf)]
+    "wild", [(2, 50), (2, 600, 2.1), (2, 1e30), (1e9, 1e8), (2, math.nan), (2, 1e9, math.inf)]
 )
 def test_a_run_that_diverges_is_marked_and_flattens_no_other(wild):
     scene = sweep(item(0, 2, 1), item(1, *wild))

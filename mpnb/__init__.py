@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from mpnb.errors import WorkerDied as WorkerDied
     from mpnb.errors import WriteConflict as WriteConflict
     from mpnb.launch import ProcessContext as ProcessContext
+    from mpnb.launch import Ranks as Ranks
     from mpnb.launch import spawn as spawn
     from mpnb.launch import start_processes as start_processes
     from mpnb.memory import shared_memory as shared_memory
@@ -103,7 +104,7 @@ _EXPORTS = {
     "mpnb.server": ["everywhere", "preload", "warm_up"],
     "mpnb.sharing": ["share"],
     "mpnb.training": ["hogwild"],
-    "mpnb.launch": ["ProcessContext", "spawn", "start_processes"],
+    "mpnb.launch": ["ProcessContext", "Ranks", "spawn", "start_processes"],
     "mpnb.processes.context": [
         "Manager",
         "get_all_start_methods",

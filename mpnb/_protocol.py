@@ -139,6 +139,34 @@ class JoinGroup(NamedTuple):
     is_one_machine: bool
 
 
+class RunRank(NamedTuple):
+    """Answered by `Began`, then `Standing` and an outcome. After its last call a rank exits."""
+
+    id: int
+    payload: bytes
+    is_last: bool
+
+
+class Inquire(NamedTuple):
+    """Answered by `Standing`. With `hold`, the next optimizer step waits for an `Interrupt`."""
+
+    call: int
+    hold: bool
+
+
+class Interrupt(NamedTuple):
+    """Raise KeyboardInterrupt: now, or at the top of the loop that takes this optimizer step."""
+
+    call: int
+    after_step: int | None
+
+
+class Sever(NamedTuple):
+    """Cut the process groups' connections, which ends any wait in a collective."""
+
+    call: int | None = None
+
+
 # From a child: how a piece of work ended. `mpnb._runtime.outcomes` opens these.
 
 
@@ -160,7 +188,7 @@ class Ready(NamedTuple):
 
 
 class Began(NamedTuple):
-    """The function is loaded, so the time of the first item of a timed batch counts from now."""
+    """The function is loaded. The time of the first item of a timed batch counts from now."""
 
 
 class Results(NamedTuple):
@@ -187,6 +215,24 @@ class CallEnded(NamedTuple):
 class ProcessFailed(NamedTuple):
     summary: str
     frames: list[Frame]
+
+
+class Standing(NamedTuple):
+    """How far a rank has got."""
+
+    call: int
+    steps: int  # The optimizer steps that this call has begun,
+    step_seconds: float  # and the longest time from one to the next.
+    collectives: dict[str, int]  # How many it has ever begun, by the group's name.
+    is_stopping: bool = False  # It has begun to handle an interrupt.
+    is_severed: bool = False
+    is_mid_pass: bool = False  # An exception has cut a forward or backward pass short.
+
+
+class Unsendable(NamedTuple):
+    """What a rank returns in place of a value that can't be pickled."""
+
+    why: str
 
 
 class Lingering(NamedTuple):
@@ -260,10 +306,10 @@ class Report(NamedTuple):
 Outcome = Returned | Raised
 Output = Text | Display | ClearOutput | Log | Progress
 ToWorker = Initialize | BeginCall | RunBatch | EndCall | Resize | Tidy
-ToChild = Start | SetEnvironment | Stop | ToWorker | RunProcess | JoinGroup
+ToChild = Start | SetEnvironment | Stop | ToWorker | RunProcess | JoinGroup | RunRank
 # These have a channel of their own, which a thread reads while a task runs.
-Control = Preempt | StackRequest | Answer
+Control = Preempt | StackRequest | Answer | Inquire | Interrupt | Sever
 FromWorker = Began | Results | Notice | CallEnded
-FromProcess = ProcessFailed | Lingering
+FromProcess = ProcessFailed | Standing | Lingering
 FromAnyChild = Ready | Outcome | Output | Report | HandlesSignals | QueueBacklog
 FromChild = FromAnyChild | Stack | Prompt | Resumed | FromWorker | FromProcess

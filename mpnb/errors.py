@@ -2,10 +2,16 @@
 
 import multiprocessing
 import pickle
+import re
 import signal
 from concurrent.futures import CancelledError
 
 __all__ = ["CancelledError", "SerializationError", "TaskTimeout", "WorkerDied", "WriteConflict"]
+
+# What a rank raises because another has failed.
+LOST_PEER = re.compile(
+    r"by (remote )?peer|Broken pipe|DistNetworkError|Connection was likely closed"
+)
 
 
 class WorkerDied(multiprocessing.ProcessError):

@@ -5,27 +5,33 @@ import functools
 import ipaddress
 import os
 import socket
+import stat
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
 from mpnb._child import profile
 from mpnb._child.parent import Parent
-from mpnb._compat import multiprocessing_internals
+from mpnb._compat import distributed_internals
 from mpnb._os.handles import Handle
 from mpnb._protocol import Lingering
 
 LOOPBACK = "127.0.0.1"
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _EAGER_SECONDS = 2
+_RECONNECT_TIMEOUT = timedelta(seconds=30)
 
 # Freeing a gloo group joins its threads while it holds the GIL, which they may be waiting for.
 _groups: list[Any] = []
+_connections: set[tuple[int, int]] = set()  # gloo's, each as a descriptor and its inode.
+_store_ports: set[int] = set()
 _served: dict[int, Any] = {}  # Stores, by port.
 _listeners: dict[int, socket.socket] = {}
 _single_machine = False
+_reconnections = 0
+is_severed = False
 
 
 @functools.cache
@@ -33,8 +39,8 @@ def protect() -> None:
     import torch.distributed
 
     if torch.distributed.is_available():
-        multiprocessing_internals.around_group_creation(_make_group)
-        multiprocessing_internals.around_store_creation(_make_store)
+        distributed_internals.around_group_creation(_make_group)
+        distributed_internals.around_store_creation(_make_store)
 
 
 def expect(single_machine: bool, listeners: Sequence[Handle]) -> None:
@@ -42,7 +48,7 @@ def expect(single_machine: bool, listeners: Sequence[Handle]) -> None:
     global _single_machine
     _single_machine = single_machine
     for handle in listeners:
-        listener = socket.socket(fileno=os.dup(handle.fd))
+        listener = _borrowed(handle.fd)
         _listeners[listener.getsockname()[1]] = listener
 
 
@@ -61,12 +67,78 @@ def wait_for_the_others(link: Parent) -> None:
             link.receive()
 
 
+def _living() -> list[Any]:
+    return list(filter(distributed_internals.is_registered, _groups))
+
+
+def collectives() -> dict[str, int]:
+    """How many this rank has begun in each group. Any thread may ask."""
+    return {group.group_name: distributed_internals.collectives_of(group) for group in _living()}
+
+
+def sever() -> None:
+    """From any thread. gloo has no abort, but a collective fails when its sockets do."""
+    global is_severed
+    is_severed = True
+    for descriptor, _ in _connections & _sockets():
+        with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def reconnect() -> None:
+    """In all ranks at once. Wrappers and device meshes hold the groups, so those must stay."""
+    import torch.distributed as dist
+
+    global is_severed, _reconnections
+    sever()
+    _connections.clear()
+    _reconnections += 1
+    for group in _living():
+        old, *others = distributed_internals.backends_of(group)
+        if others or not isinstance(old, dist.ProcessGroupGloo):
+            raise RuntimeError("only a gloo process group can be reconnected")
+        store = dist.PrefixStore(f"mpnb/again/{_reconnections}", group.get_group_store())
+        with _noting_connections():
+            new = dist.ProcessGroupGloo(store, group.rank(), group.size(), _RECONNECT_TIMEOUT)
+        distributed_internals.replace_backend(group, old, new, _reconnections)
+    is_severed = False
+
+
+@contextlib.contextmanager
+def _noting_connections() -> Iterator[None]:
+    before = _sockets()
+    yield
+    for descriptor, inode in _sockets() - before:
+        with contextlib.suppress(OSError), _borrowed(descriptor) as each:
+            # Meanwhile the store may have accepted a latecomer. A listener has no peer, and raises.
+            if each.family != socket.AF_UNIX and _store_ports.isdisjoint(
+                (each.getsockname()[1], each.getpeername()[1])
+            ):
+                _connections.add((descriptor, inode))
+
+
+def _sockets() -> set[tuple[int, int]]:
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
+                found.add((descriptor, status.st_ino))
+    return found
+
+
+def _borrowed(descriptor: int) -> socket.socket:
+    return socket.socket(fileno=os.dup(descriptor))
+
+
 def _make_group(make: Callable[..., Any], *args: Any, **options: Any) -> Any:
     if _single_machine:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK_INTERFACE)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK_INTERFACE)
-    _groups.append(make(*args, **options))
-    return _groups[-1]
+    with _noting_connections():
+        group, store = make(*args, **options)
+    if store is not None and group not in _groups:  # A rank that is not a member gets none.
+        _groups.append(group)
+    return group, store
 
 
 def _make_store(
@@ -84,6 +156,7 @@ def _make_store(
     global _single_machine
     host = LOOPBACK if host == "localhost" else host
     _single_machine = _is_loopback(host)
+    _store_ports.add(port)
     if _single_machine and rank == 0 and port not in _served:
         # Left to itself, the store would listen on every interface.
         listener = (_listeners.pop(port, None) or _listen(host, port)).detach()

@@ -28,11 +28,6 @@ class Parent:
         self._lock = threading.RLock()
         self._sending = False
 
-    @property
-    def sentinel(self) -> int:
-        """For a child that expects no more messages, this turns readable if the parent dies."""
-        return self._channel.socket.fileno()
-
     def receive(self) -> tuple[ToChild, Sequence[Handle]]:
         while not self._inbox:
             self._inbox += self._channel.receive()

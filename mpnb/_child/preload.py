@@ -12,6 +12,7 @@ for module in (
     "mpnb._pickling.models",
     "mpnb._child.bootstrap",
     "mpnb._child.process",
+    "mpnb._child.rank",
     "mpnb._child.worker",
     "mpnb.launch",
     "mpnb.processes.context",

@@ -8,6 +8,7 @@ has none of ipykernel's extras, and is left to place output as it likes.
 import contextvars
 import copy
 import itertools
+import re
 import sys
 import threading
 from collections import deque
@@ -47,6 +48,12 @@ def forget_traceback() -> None:
     """Have `%debug` open `sys.last_traceback`, and not the last one that IPython has shown."""
     if ipython := shell():
         ipython.InteractiveTB.tb = None
+
+
+def name_cells(text: str) -> str:
+    """Make the frames of a plain traceback name their cells, and not IPython's temporary files."""
+    label = getattr(getattr(shell(), "compile", None), "format_code_name", lambda _: None)
+    return re.sub(r'File "(.+?)"(?=, line )', lambda at: " ".join(label(at[1]) or [at[0]]), text)
 
 
 def after_each_cell(callback: Callable[[Any], None], *, wanted: bool = True) -> None:

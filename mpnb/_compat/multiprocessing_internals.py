@@ -1,4 +1,4 @@
-"""The private names of multiprocessing and torch.distributed that mpnb uses."""
+"""The private names of multiprocessing that mpnb uses."""
 
 import atexit
 import contextlib
@@ -145,22 +145,3 @@ def is_on_standard_heap(value: Any) -> bool:
 def add_serializer(name: str, listener: type, client: Callable[..., Any]) -> None:
     managers: Any = importlib.import_module("multiprocessing.managers")
     managers.listener_client[name] = listener, client
-
-
-# torch.distributed
-
-
-def around_group_creation(wrapper: Callable[..., Any]) -> None:
-    """Have every new process group made by `wrapper(make, *args, **kwargs)`."""
-    _wrap("torch.distributed.distributed_c10d", "_new_process_group_helper", wrapper)
-
-
-def around_store_creation(wrapper: Callable[..., Any]) -> None:
-    """The same for the store of `env://` and `tcp://`: `make(host, port, rank, size, timeout)`."""
-    _wrap("torch.distributed.rendezvous", "_create_c10d_store", wrapper)
-
-
-def _wrap(module_name: str, name: str, wrapper: Callable[..., Any]) -> None:
-    module = importlib.import_module(module_name)
-    make = getattr(module, name)
-    setattr(module, name, lambda *args, **kwargs: wrapper(make, *args, **kwargs))

@@ -2,10 +2,12 @@
 
 import functools
 import io
+import operator
 from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.optim import Optimizer
 
@@ -13,7 +15,7 @@ import mpnb._pickling.graphs
 import mpnb._pickling.tensors  # noqa: F401
 from mpnb._compat import torch_internals
 from mpnb._pickling import operators
-from mpnb._pickling.encoder import Encoder, register
+from mpnb._pickling.encoder import Encoder, Travel, register
 
 
 def _reduce_module(encoder: Encoder, module: Module) -> Any:
@@ -21,6 +23,13 @@ def _reduce_module(encoder: Encoder, module: Module) -> Any:
         return object.__new__, (type(module),), Module.__getstate__(module)
     if check := torch_internals.export_guard(module):
         return type(module), (), vars(module) | {"forward": check}
+    return NotImplemented
+
+
+def _reduce_ddp(encoder: Encoder, wrapper: DistributedDataParallel) -> Any:
+    """The notebook has no process group, so a rank's wrapper comes home as its module."""
+    if encoder.travel is Travel.RETURNED:
+        return operator.getitem, ((wrapper.module,), 0)
     return NotImplemented
 
 
@@ -70,6 +79,7 @@ def _reduce_generator(encoder: Encoder, generator: torch.Generator) -> Any:
 register(torch.Generator, _reduce_generator)
 register(torch.library.CustomOpDef, operators.reduce)  # type: ignore[attr-defined]
 register(Module, _reduce_module)
+register(DistributedDataParallel, _reduce_ddp)
 register(Optimizer, _reduce_optimizer)
 for _name in ("ScriptModule", "ScriptFunction"):
     if hasattr(torch.jit, _name):  # torch is retiring TorchScript.

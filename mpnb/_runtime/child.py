@@ -143,6 +143,8 @@ class Child:
         if now >= deadline:
             self.kill()
         else:
+            if self.link and deadline - now < RESPONSE_SECONDS / 2:
+                self.link.send_control(protocol.Sever())  # It may be waiting for another rank.
             self.send_signal(PROBE_SIGNAL)
             self.call_at(now + _PROBE_EVERY, lambda child: child._probe(deadline))
 
@@ -209,6 +211,10 @@ class Child:
     @property
     def pid(self) -> int | None:
         return self.link.pid if self.link else None
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopped_by is not None
 
     @property
     def where(self) -> str:

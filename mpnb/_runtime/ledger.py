@@ -9,7 +9,6 @@ import dataclasses
 import itertools
 import math
 import operator
-import re
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from typing import Any, NamedTuple
 
 from mpnb._pickling.diagnose import short_repr
 from mpnb._runtime.arguments import Parameters
+from mpnb.errors import LOST_PEER
 from mpnb.status import Curve, ItemState, ItemStatus, JobState, JobStatus, Outcome, Span
 
 OPEN_ENDED_ROWS = 10_000  # The items that are recorded of a job that may never end.
@@ -30,11 +30,6 @@ _MAX_ENDED_JOBS = 64
 _MAX_RUNNING_JOBS = 256
 _MAX_LOOPS = 16
 _LOOP_PAUSE = 0.5  # Seconds. Calls that are further apart are not of one loop.
-
-# What a rank raises because another has failed.
-LOST_PEER = re.compile(
-    r"by (remote )?peer|Broken pipe|DistNetworkError|Connection was likely closed"
-)
 
 _RESTORED = -1  # In place of a worker.
 

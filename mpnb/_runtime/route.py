@@ -209,6 +209,8 @@ def _later(seconds: float, action: Callable[[], None]) -> None:
 
 
 def _line(stream: int, text: str) -> _Piece:
+    if text.startswith('  File "'):
+        text = kernel.name_cells(text)
     if (excess := len(text) - _LONGEST_LINE) > 0:
         half = _LONGEST_LINE // 2
         text = f"{text[:half]} [mpnb left out {excess:,} characters] {text[-half:]}"

@@ -5,9 +5,8 @@
 
 import ast
 import functools
-import keyword
 import re
-from argparse import ArgumentTypeError, Namespace
+from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -19,7 +18,9 @@ from IPython.display import display
 import mpnb  # Its names load on first use, which keeps `%load_ext` quick.
 from mpnb._compat import kernel
 from mpnb._tracebacks import without_own_frames
-from mpnb.magics.cells import Cell, assigned_at_top, compile_cell, evaluate
+from mpnb.magics.cells import assigned_at_top, compile_cell, evaluate
+from mpnb.magics.options import count, deliver, with_backend, with_out, with_seed
+from mpnb.magics.ranks import close_default_ranks, default_ranks, start_default_ranks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 NO_POOL = "The default pool is not running. `%mpnb pool` starts it."
 _COMMANDS = (
     "pool",
+    "ranks",
     "status",
     "stacks",
     "memory",
@@ -35,23 +37,6 @@ _COMMANDS = (
     "stop",
     "install",
     "uninstall",
-)
-
-
-def _count(word: str) -> int:
-    if not word.isdecimal() or int(word) < 1:
-        raise ArgumentTypeError(f"expected a whole number of at least 1, not {word!r}")
-    return int(word)
-
-
-def _variable(word: str) -> str:
-    if not word.isidentifier() or keyword.iskeyword(word):
-        raise ArgumentTypeError(f"{word!r} is not a variable name")
-    return word
-
-
-_out = argument(
-    "--out", type=_variable, metavar="NAME", help="Assign the results to NAME, and show nothing."
 )
 
 
@@ -66,12 +51,15 @@ class MpnbMagics(Magics):
         metavar="COMMAND",
         help=f"One of: {', '.join(_COMMANDS)}.",
     )
-    @argument("n", type=_count, nargs="?", metavar="N", help="For `pool`: how many workers.")
+    @argument("n", type=count, nargs="?", metavar="N", help="How many workers, or ranks.")
+    @with_backend
+    @with_seed
     @line_magic
-    def mpnb(self, line: str) -> "Figure | None":
+    def mpnb(self, line: str) -> "Figure | mpnb.Ranks | None":
         """Look at or control the default pool, which `%%pmap` and `mpnb.map` use.
 
         %mpnb pool [N]   Start it, or resize it to N workers.
+        %mpnb ranks [N]  Return the ranks of `%%ranks`. With N, start new ones.
         %mpnb status     Show every pool, launch and process that is running.
         %mpnb stacks     Show where each of their processes is now.
         %mpnb memory     Show this notebook's shared tensors.
@@ -85,13 +73,19 @@ class MpnbMagics(Magics):
         from mpnb.widgets import static, text
 
         options = parse_argstring(self.mpnb, line)
+        if options.command == "ranks" and options.n:
+            return start_default_ranks(options.n, options.backend, options.seed)
+        if options.backend or options.seed is not None:
+            raise UsageError("--backend and --seed are only for `%mpnb ranks N`.")
+        if options.command == "ranks":
+            return default_ranks()
         if options.n is not None and options.command != "pool":
             raise UsageError(f"`%mpnb {options.command}` takes no number.")
         pool = running_default_pool()
         if options.command == "pool":
             pool = mpnb.default_pool(options.n)
-            count = options.n or len(pool.status().workers)
-            print(f"The default pool has {text.plural(count, 'worker')}.")
+            size = options.n or len(pool.status().workers)
+            print(f"The default pool has {text.plural(size, 'worker')}.")
         elif options.command == "memory":
             display(
                 static.memory_bundle(mpnb.shared_memory(), pool.status() if pool else None),
@@ -109,6 +103,7 @@ class MpnbMagics(Magics):
             for group in groups:
                 group.cancel()
             stop_default_pool()
+            close_default_ranks()
             for child in children:
                 child.wait()
             print(f"Stopped {text.plural(len(children), 'process')}.")
@@ -125,9 +120,10 @@ class MpnbMagics(Magics):
 
     @no_var_expand
     @magic_arguments(name="%pmap TARGET in ITERABLE")
-    @_out
+    @with_out
     @argument("--background", action="store_true", help="Return an AsyncResult at once.")
     @argument("--checkpoint", metavar="FOLDER", help="Store results there, and skip those it has.")
+    @with_seed
     @cell_magic
     @without_own_frames
     def pmap(self, line: str, body: str) -> Any:
@@ -149,36 +145,16 @@ class MpnbMagics(Magics):
         )
         items, pool, star = evaluate(self.shell, iterable), mpnb.default_pool(), "," in parameter
         folder = options.checkpoint and self.shell.var_expand(options.checkpoint.strip("'\""))
+        keywords = {"seed": options.seed, "checkpoint": folder}
         if options.background:
             start = pool.starmap_async if star else pool.map_async
-            return self._deliver(start(cell.function, items, checkpoint=folder), options.out)
+            return deliver(self.shell, start(cell.function, items, **keywords), options.out)
         run = pool.starmap if star else pool.map
-        return self._deliver(run(cell.function, items, checkpoint=folder), options.out, cell)
-
-    @magic_arguments(name="%spawn")
-    @argument("-n", type=_count, required=True, metavar="N", help="How many ranks.")
-    @argument("--backend", choices=["gloo", "nccl"], help="Set up a process group first.")
-    @_out
-    @cell_magic
-    @without_own_frames
-    def spawn(self, line: str, body: str) -> Any:
-        """Run the cell in N new processes, and list each one's last expression.
-
-        The cell sees `rank`, `world_size` and the notebook's variables.
-
-            %%spawn -n 2 --backend gloo
-            total = torch.tensor(rank + 1)
-            torch.distributed.all_reduce(total)
-            total
-        """
-        options = parse_argstring(self.spawn, line)
-        prelude = f"world_size = {options.n}"
-        cell = compile_cell(self.shell, f"%%spawn {line}", body, parameter="rank", prelude=prelude)
-        results = mpnb.spawn(cell.function, nprocs=options.n, backend=options.backend)
-        return self._deliver(results, options.out, cell)
+        return deliver(self.shell, run(cell.function, items, **keywords), options.out, cell)
 
     @magic_arguments(name="%workers")
-    @_out
+    @with_out
+    @with_seed
     @cell_magic
     @without_own_frames
     def workers(self, line: str, body: str) -> Any:
@@ -191,7 +167,8 @@ class MpnbMagics(Magics):
         """
         options = parse_argstring(self.workers, line)
         cell = compile_cell(self.shell, f"%%workers {line}", body, keep_names=True)
-        return self._deliver(mpnb.default_pool().broadcast(cell.function), options.out, cell)
+        results = mpnb.default_pool().broadcast(cell.function, seed=options.seed)
+        return deliver(self.shell, results, options.out, cell)
 
     @magic_arguments(name="%everywhere")
     @cell_magic
@@ -210,12 +187,6 @@ class MpnbMagics(Magics):
         cell = compile_cell(self.shell, "%%everywhere", body, keep_names=True)
         key = kernel.editor_cell_id() or assigned_at_top(body) or body
         setups.run_everywhere(cell.function, key)
-
-    def _deliver(self, results: object, name: str | None, cell: Cell | None = None) -> object:
-        if name is not None:
-            self.shell.user_ns[name] = results
-            return None
-        return results if cell is None or cell.has_result else None
 
 
 @functools.lru_cache(32)

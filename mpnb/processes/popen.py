@@ -1,11 +1,12 @@
-"""A child that does one piece of work and exits, with the methods that `BaseProcess` wants."""
+"""A `Process` or a rank, with the methods that `BaseProcess` wants."""
 
 import contextlib
 import os
 import signal
+import sys
 import time
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mpnb import _protocol as protocol
@@ -19,40 +20,63 @@ from mpnb._runtime.child import Activity, Child, Starter
 from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.route import Route
 from mpnb._runtime.supervisor import Supervisor
+from mpnb.status import Outcome
 
 LOST = 255  # The exit code of a child whose own is unknown, as in the standard library.
+_ENTRY = "mpnb._child.process:run_process"
+_OWN_WAY_SECONDS = 0.3  # For a process that the handler of an interrupt has asked to end.
+
+
+def stop_once(supervisor: Supervisor, interrupt: KeyboardInterrupt) -> None:
+    """One interrupt passes several places that stop children, and a second stop would kill them."""
+    stopped = vars(interrupt).setdefault("mpnb_stopped", set())
+    if id(supervisor) not in stopped and not supervisor.is_service:
+        stopped.add(id(supervisor))
+        supervisor.interrupt()
+
+
+@contextlib.contextmanager
+def stopping_on_interrupt(supervisor: Supervisor) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        stop_once(supervisor, interrupt)
+        raise
 
 
 class Popen:
-    """Made in the caller's thread. Its work is the next item of `job`."""
+    """Made in the caller's thread."""
 
     child: Child
 
-    def __init__(self, supervisor: Supervisor, job: JobRecord) -> None:
+    def __init__(self, supervisor: Supervisor) -> None:
         self.exitcode: int | None = None
         self.error: str | None = None  # A summary of what it raised, or of how it was lost.
-        self._supervisor, self._job = supervisor, job
+        self.held: object = None  # What it was sent. A proxy must live until the child has its own.
+        self._supervisor = supervisor
         self._driver = driver.current()
-        self._work: Capture | None = None
         with system.naming_the_descriptor_limit():
             near, far = os.pipe()
         self._sentinel, self._alive = Handle(near, 0), [Handle(far, 0)]
 
     def start(
-        self, profile: protocol.Profile, entry: str, route: Route, starter: Starter, work: Capture
+        self,
+        profile: protocol.Profile,
+        route: Route,
+        starter: Starter,
+        process: Capture,
+        job: JobRecord | None = None,
     ) -> None:
-        """Ask for the process. `wait_until_started` waits for it."""
-        surroundings, supervisor, job = environment.current(), self._supervisor, self._job
+        """Ask for the process, as the next item of `job`. `wait_until_started` waits for it."""
+        surroundings, supervisor = environment.current(), self._supervisor
 
         def start() -> None:
-            child = supervisor.start(supervisor.next_slot(), profile, entry, route, starter, self)
-            self.child, self._work = child, work  # A proxy must live until the child has its own.
-            index = job.total or 0
-            job.total = index + 1
-            supervisor.ledger.open(job)
-            child.activity = Activity(job, index, time.monotonic(), lambda _: profile.name)
+            child = supervisor.start(supervisor.next_slot(), profile, _ENTRY, route, starter, self)
+            self.child, self.held = child, process
+            if job:
+                self.begin_item(job)
             child.send_environment(surroundings)
-            child.send(protocol.RunProcess(work.payload), work.handles)
+            child.send(protocol.RunProcess(process.payload), process.handles)
 
         self._driver.run(start)
 
@@ -61,38 +85,53 @@ class Popen:
         if self.pid is None:
             raise OSError(f"{self.child.profile.name} could not start: {self.error}")
 
-    # The child's events, in the driver's thread.
+    # In the driver's thread.
+
+    def begin_item(self, job: JobRecord) -> None:
+        index, name = job.total or 0, self.child.profile.name
+        job.total = index + 1
+        self._supervisor.ledger.open(job)
+        self.child.activity = Activity(job, index, time.monotonic(), lambda _: name)
+
+    def end_item(self, is_done: bool) -> None:
+        """One that is not done and has no `error` was cancelled."""
+        child = self.child
+        if child.activity is None:
+            return
+        job, has_failed = child.activity.job, bool(self.error and not is_done)
+        has_died = self.child.owner is None and (child.exitcode or 0) <= 0
+        failure: Outcome = "died" if has_died else "failed"
+        run = child.end_items(1, "done" if is_done else failure if has_failed else "cancelled")
+        child.activity, child.last_error = None, self.error
+        child.items_done += is_done
+        if is_done or has_failed:
+            job.add_run(run)
+        if self.error and has_failed:
+            job.add_error(run.first, self.error)
+            child.is_leaving = False
+        job.done += is_done
+        job.cancelled = not job.failed and (job.cancelled or not is_done)
+        others = [each.activity for each in self._supervisor.running()]
+        if not any(activity and activity.job is job for activity in others):
+            self._supervisor.ledger.close(job)
 
     def on_message(
         self, child: Child, message: protocol.FromChild, handles: Sequence[Handle]
     ) -> None:
         if isinstance(message, protocol.Ready):
-            self._work = None
+            self.held = None
         elif isinstance(message, protocol.ProcessFailed):
             self.error = message.summary
             outcomes.offer_post_mortem(message)
 
     def on_exit(self, child: Child) -> None:
-        code, job = child.exitcode, self._job
+        code = child.exitcode
         try:
             if code != 0 and not child.is_leaving:
                 self.error = self.error or child.describe_exit()
-            run = child.end_items(
-                1, "done" if code == 0 else "failed" if (code or 0) > 0 else "died"
-            )
-            child.activity, child.last_error, child.items_done = None, self.error, int(code == 0)
-            if code == 0 or self.error:
-                job.add_run(run)
-            if self.error and code != 0:
-                job.add_error(run.first, self.error)
-                child.is_leaving = False
-            job.done += code == 0
-            job.cancelled = not job.failed and (job.cancelled or code != 0)
-            others = [each.activity for each in self._supervisor.running()]
-            if not any(activity and activity.job is job for activity in others):
-                self._supervisor.ledger.close(job)
+            self.end_item(is_done=code == 0)
         finally:
-            self._work, self.exitcode = None, LOST if code is None else code
+            self.held, self.exitcode = None, LOST if code is None else code
             self._alive.clear()
 
     def crashed(self, error: BaseException) -> None:
@@ -113,12 +152,27 @@ class Popen:
         return self.exitcode
 
     def wait(self, timeout: float | None = None) -> int | None:
-        was_background, self._job.background = self._job.background, False
+        job = self.child.activity and self.child.activity.job
+        was_background = bool(job and job.background)
         try:
-            self.child.wait(timeout)
+            if job:
+                job.background = False
+            with stopping_on_interrupt(self._supervisor):
+                if timeout is None:
+                    self._heed_earlier_interrupt()
+                self.child.wait(timeout)
         finally:
-            self._job.background = was_background
+            if job:
+                job.background = was_background
         return self.exitcode
+
+    def _heed_earlier_interrupt(self) -> None:
+        """In `finally: p.join()`, the interrupt that should end the wait has come already."""
+        handled = sys.exception()
+        if not isinstance(handled, KeyboardInterrupt) or self.child.is_leaving:
+            return
+        if not self.child.wait(_OWN_WAY_SECONDS):
+            stop_once(self._supervisor, handled)
 
     def interrupt(self) -> None:
         self._send_signal(signal.SIGINT)

@@ -20,7 +20,7 @@ from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.link import LocalLink
 from mpnb._runtime.route import Route
 from mpnb._runtime.supervisor import Supervisor, draw_seed
-from mpnb.processes.popen import Popen
+from mpnb.processes.popen import Popen, stop_once
 
 METHODS = ("forkserver", "spawn", "fork")
 
@@ -50,10 +50,10 @@ def launch(process: BaseProcess, method: str | None) -> Popen:
     supervisor = Supervisor(title, is_service=True) if is_service else _cells.supervisor_for(route)
     # A DataLoader has drawn its workers' seeds already, and must shuffle as it does with torch.
     seed = int.from_bytes(os.urandom(8)) if is_service else draw_seed()
-    popen = Popen(supervisor, _job_for(supervisor, title, route))
+    popen = Popen(supervisor)
     try:
         profile = Profile(process.name, 0, 1, threads=1, seed=(seed,))
-        popen.start(profile, "mpnb._child.process:run_process", route, starter, work)
+        popen.start(profile, route, starter, work, _job_for(supervisor, title, route))
         del work
         if not is_service:
             widgets.watch(supervisor, None)
@@ -83,13 +83,6 @@ class Process(multiprocessing_internals.StartedBy):
     def _launch(self) -> Popen:
         return launch(self, self._method)
 
-    def join(self, timeout: float | None = None) -> None:
-        try:
-            super().join(timeout)
-        except KeyboardInterrupt:
-            _cells.interrupt()
-            raise
-
 
 class ForkServerProcess(Process):
     _method = "forkserver"
@@ -114,13 +107,10 @@ class _Cells:
             self._cell = route.cell
         return supervisor
 
-    def interrupt(self) -> None:
-        if self._supervisor and self._cell == kernel.cell_id():
-            self._supervisor.interrupt()
-
     def _cell_ends(self, result: Any) -> None:
-        if isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt):
-            self.interrupt()
+        error = getattr(result, "error_in_exec", None)
+        if self._supervisor and isinstance(error, KeyboardInterrupt):
+            stop_once(self._supervisor, error)
         self._supervisor = None
 
 
@@ -131,7 +121,9 @@ def end_with_the_notebook() -> None:
     def kill_children() -> None:
         if in_kernel or isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
             for process in multiprocessing.active_children():
-                if isinstance(multiprocessing_internals.popen_of(process), Popen):
+                if isinstance(popen := multiprocessing_internals.popen_of(process), Popen):
+                    if popen.child.is_stopping and not in_kernel:
+                        popen.child.wait()  # It may be writing a checkpoint.
                     process.kill()
 
     in_kernel = kernel.in_kernel()

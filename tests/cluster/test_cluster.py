@@ -419,7 +419,7 @@ def test_ranks_are_spread_out_and_a_failure_stops_them_all(client, flag):
 
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match=r"1 on 127.0.0.1.*mine"):
         mpnb.spawn(rank, nprocs=2, cluster=client)
-    assert is_gone(waiting.pids()[0])
+    wait_until(lambda: is_gone(waiting.pids()[0]))
 
 
 def test_an_interrupt_lets_ranks_tidy_up(notebook):

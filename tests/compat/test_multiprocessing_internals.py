@@ -1,4 +1,4 @@
-"""Pins the private names of multiprocessing and torch.distributed that mpnb relies on."""
+"""Pins the private names of multiprocessing that mpnb relies on."""
 
 import importlib
 import inspect
@@ -11,10 +11,6 @@ import pytest
 
 import mpnb
 from mpnb._compat import multiprocessing_internals
-
-
-def parameters(module, name):
-    return list(inspect.signature(getattr(importlib.import_module(module), name)).parameters)
 
 
 def test_the_standard_process_starts_through_our_hook():
@@ -64,18 +60,6 @@ def test_the_standard_heap_is_recognized(pool):
         lambda: multiprocessing_internals.is_on_standard_heap(multiprocessing.RawValue("i"))
     )
     assert not multiprocessing_internals.is_on_standard_heap(mpnb.RawValue("i"))
-
-
-def test_torch_makes_stores_and_groups_where_we_wrap_them():
-    assert parameters("torch.distributed.rendezvous", "_create_c10d_store")[:5] == [
-        "hostname",
-        "port",
-        "rank",
-        "world_size",
-        "timeout",
-    ]
-    c10d = importlib.import_module("torch.distributed.distributed_c10d")
-    assert "_new_process_group_helper(" in inspect.getsource(c10d.init_process_group)
 
 
 def test_the_services_targets_are_where_we_look_for_them():

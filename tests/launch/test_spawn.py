@@ -1,7 +1,10 @@
+import multiprocessing
 import os
+import random
 import signal
 import socket
 import sys
+import threading
 import time
 
 import psutil
@@ -10,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import mpnb
-from tests.support import is_gone
+from tests.support import is_gone, wait_until
 
 
 def total_of_ranks():
@@ -119,7 +122,8 @@ def test_the_failing_ranks_error_is_raised_and_not_its_echo(culprit):
         mpnb.spawn(train, nprocs=3, backend="gloo")
     error = caught.value
     assert (error.error_index, error.error_pid) == (culprit, pids[culprit])
-    assert type(error.__cause__) is Diverged and all(map(is_gone, pids))
+    assert type(error.__cause__) is Diverged
+    wait_until(lambda: all(map(is_gone, pids)))
 
 
 @pytest.mark.parametrize(
@@ -155,15 +159,80 @@ def test_waiting_for_a_rank_that_has_returned_is_an_error():
     assert caught.value.error_index == 1
 
 
-def test_results_that_cannot_travel_are_errors():
+def test_results_that_cannot_travel_are_none():
     class Unloadable:
         def __reduce__(self):
             return int, ("not a number",)
 
-    with pytest.raises(mpnb.ProcessRaisedException, match="generator"):
-        mpnb.spawn(lambda rank: (n for n in ()))
-    with pytest.raises(mpnb.ProcessRaisedException, match="not a number"):
-        mpnb.spawn(lambda rank: Unloadable())
+    with pytest.warns(RuntimeWarning, match="rank 1.*generator"):
+        assert mpnb.spawn(lambda rank: rank and (n for n in ()), nprocs=2) == [0, None]
+    with pytest.warns(RuntimeWarning, match="not a number"):
+        assert mpnb.spawn(lambda rank: Unloadable()) == [None]
+
+
+def test_a_ddp_wrapper_comes_back_as_its_module():
+    def train(rank):
+        return {"model": torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))}
+
+    first, second = (each["model"] for each in mpnb.spawn(train, nprocs=2, backend="gloo"))
+    assert type(first) is torch.nn.Linear and first.weight == second.weight
+
+
+def test_a_rank_is_a_child_of_multiprocessing():
+    def describe(rank):
+        me = multiprocessing.current_process()
+        return multiprocessing.parent_process().pid, me.daemon, me.name
+
+    assert mpnb.spawn(describe, daemon=True) == [(os.getpid(), True, "Rank 0")]
+
+
+def test_a_seed_repeats_a_launch_and_leaves_the_callers_generator_alone():
+    def draw(rank):
+        return random.random(), torch.rand(1).item()
+
+    state = torch.get_rng_state()
+    first, again, other = (mpnb.spawn(draw, nprocs=2, seed=seed) for seed in (1, 1, 2))
+    assert first == again and len({*first, *other}) == 4
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("wait", [dist.barrier, lambda: time.sleep(1000)], ids=["barrier", "sleep"])
+def test_the_others_clean_up_in_the_background_and_a_new_launch_waits(wait, flag):
+    ready, may_save, saved = flag(), flag(), flag()
+
+    def train(rank):
+        if rank == 0:
+            ready.wait()
+            raise KeyError("diverged")  # The traceback shows this.
+        try:
+            ready.set()
+            wait()
+        finally:
+            may_save.wait()
+            saved.set()
+
+    with pytest.raises(mpnb.ProcessRaisedException, match="The traceback shows this"):
+        mpnb.spawn(train, nprocs=2, backend="gloo")
+    threading.Timer(1.2, may_save.set).start()  # Longer than a rank gets to begin handling it.
+    assert mpnb.spawn(lambda rank: saved.pids()) == [ready.pids()]
+
+
+def test_a_rank_that_is_stuck_in_a_collective_cleans_up_too(flag):
+    ready, saved = flag(), flag()
+
+    def deadlock(rank):
+        try:
+            ready.set()
+            dist.recv(torch.zeros(1), 1 - rank)
+        finally:
+            saved.set()
+
+    context = mpnb.spawn(deadlock, nprocs=2, backend="gloo", join=False)
+    ready.wait(2)
+    context.cancel()
+    for process in context.processes:
+        process.join()
+    assert len(saved.pids()) == 2
 
 
 def test_a_context_joins_later():
@@ -215,6 +284,7 @@ def test_cancel_stops_the_ranks():
         ({"args": torch.ones(2)}, TypeError, "tuple"),
         ({"backend": "mpi"}, ValueError, "gloo"),
         ({"backend": "nccl", "nprocs": 1 + torch.cuda.device_count()}, ValueError, "GPU"),
+        ({"seed": -1}, ValueError, "seed"),
         ({"start_method": "thread"}, ValueError, "forkserver"),
     ],
 )

@@ -115,9 +115,10 @@ def test_a_body_that_is_no_valid_cell_is_a_syntax_error(shell):
 @pytest.mark.parametrize(
     ("magic", "usage"),
     [
-        ("%mpnb", "%mpnb COMMAND [N]"),
+        ("%mpnb", "COMMAND [N]"),
         ("%%pmap", "%%pmap TARGET in ITERABLE [--out NAME] [--background]"),
         ("%%spawn", "%%spawn -n N"),
+        ("%%ranks", "[RANK ...]"),
         ("%%workers", "%%workers [--out NAME]"),
     ],
 )

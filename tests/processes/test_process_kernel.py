@@ -131,6 +131,7 @@ def test_an_error_shows_the_cells_source(kernel):
     assert cell.result == "1"
     assert "Process Failing:" in cell.stderr and "# this line" in cell.stderr
     assert "mpnb/" not in cell.stderr
+    assert "Cell In[" in cell.stderr and "ipykernel_" not in cell.stderr
 
 
 @pytest.mark.parametrize("wait", ["team[0].join()", "mp.Queue().get()", "mp.Event().wait()"])
@@ -165,10 +166,91 @@ def test_an_interrupt_stops_only_that_cells_processes(kernel, wait):
     assert kernel.finish(cell).error == "KeyboardInterrupt"
     assert "cleaned up" in cell.stdout
     kernel.run("""
-        assert not any(p.is_alive() for p in team)
+        for p in team: p.join()
+        assert [p.exitcode for p in team] == [1, -9]
         assert background.is_alive() and manager.list([1])[0] == 1
         background.terminate(); background.join(); manager.shutdown()
     """)
+
+
+SAVER = """
+    import sys, threading, traceback
+    ready, may_save, saved = mp.Semaphore(0), mp.Event(), mp.Value("i", 0)
+
+    def save_slowly(*_):
+        try:
+            ready.release()
+            time.sleep(1000)
+        finally:
+            may_save.wait()
+            with saved.get_lock():
+                saved.value += 1
+
+    def start():
+        team = [mp.Process(target=save_slowly) for _ in range(2)]
+        for p in team: p.start()
+        return team
+
+    def when_ready():
+        ready.acquire(); ready.acquire()
+        say_when_waiting()
+
+    def say_when_waiting(main=threading.get_ident()):
+        def watch():
+            while "wait_until" not in str(traceback.extract_stack(sys._current_frames()[main])):
+                time.sleep(0.01)
+            print("waiting", flush=True)
+        threading.Thread(target=watch).start()
+"""
+
+
+def interrupt(kernel, source):
+    cell = kernel.start(source)
+    kernel.wait(lambda: "waiting" in cell.stdout)
+    kernel.interrupt()
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("earlier", "source"),
+    [
+        ("team = start()", "when_ready(); team[0].join()"),
+        ("", "team = start(); when_ready(); team[0].join()"),
+        (
+            "context = mp.spawn(save_slowly, nprocs=2, join=False); team = context.processes",
+            "when_ready(); context.join()",
+        ),
+    ],
+    ids=["a later cell", "the same cell", "ranks"],
+)
+def test_an_interrupted_join_stops_those_children_and_gives_them_time(kernel, earlier, source):
+    kernel.run(SAVER)
+    kernel.run(earlier)
+    cell = interrupt(kernel, source)
+    assert kernel.finish(cell).error == "KeyboardInterrupt"
+    kernel.run("may_save.set()\nfor p in team: p.join()\nassert saved.value == 2")
+
+
+def test_one_interrupt_ends_a_join_in_finally(kernel):
+    kernel.run(SAVER)
+    source = """
+        may_save.set()
+        team = start()
+        try:
+            ready.acquire(); ready.acquire()
+            print("waiting", flush=True); time.sleep(1000)
+        finally:
+            for p in team: p.join()
+    """
+    assert kernel.finish(interrupt(kernel, source)).error == "KeyboardInterrupt"
+    kernel.run("assert saved.value == 2")
+
+
+def test_a_second_interrupt_kills(kernel):
+    kernel.run(SAVER)
+    kernel.finish(interrupt(kernel, "team = start(); when_ready(); team[0].join()"))
+    kernel.finish(interrupt(kernel, "say_when_waiting(); team[0].join()"))
+    assert kernel.run("[p.join() or p.exitcode for p in team]").result == "[-9, -9]"
 
 
 def test_the_view_shows_processes_and_their_errors(kernel):

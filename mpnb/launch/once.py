@@ -72,10 +72,12 @@ class ProcessContext(TorchContext):
                 group.wait_for(
                     lambda: not self.sentinels or self._ended() or self._failed(), timeout
                 )
-                for sentinel in self._ended():
-                    self.processes[self.sentinels.pop(sentinel)].join()
+                ended = self._ended()  # First, so that none of them fails unseen.
                 if self._failed():
                     self._culprit = self._culprit or self._stop_after_failure(grace_period)
+                    ended = self._ended()
+                for sentinel in ended:
+                    self.processes[self.sentinels.pop(sentinel)].join()
         finally:
             self._job.background = True
         if self._culprit:

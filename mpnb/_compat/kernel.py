@@ -100,9 +100,17 @@ def _knows_only_latest(stream: object) -> bool:
     return "parent_header" in getattr(stream, "__dict__", ())
 
 
-def _note_end(_result: object) -> None:
+def _cell_ends(result: Any) -> None:
+    """On old kernels. IPython 7's tracebacks leave out notes, which name the worker and item."""
     global _ended
     _ended = cell_id()
+    if sys.modules["IPython"].version_info < (8,):
+        for note in getattr(getattr(result, "error_in_exec", None), "__notes__", ()):
+            print(note, file=sys.stderr)
+
+
+def detach() -> None:
+    after_each_cell(_cell_ends, wanted=False)
 
 
 class Cell:
@@ -116,10 +124,9 @@ class Cell:
         self._sending = threading.Lock()
         self.id = cell_id()
         if _knows_only_latest(sys.stdout):
-            after_each_cell(_note_end)
-        # What stays the same when the cell is run again. Not every front end names its cells.
-        self.place: str | None = request.get("metadata", {}).get("cellId")
-        self.place = self.place or request.get("content", {}).get("code")
+            after_each_cell(_cell_ends)
+        # What stays the same when the cell is run again.
+        self.place: str | None = editor_cell_id() or request.get("content", {}).get("code")
 
     def run(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return self._context.copy().run(function, *args, **kwargs)

@@ -37,9 +37,10 @@ class Watcher:
             board.submit(source, force=bool(show))
 
     def detach(self) -> None:
-        """Take the hook off IPython. Later work puts it back."""
+        """Take the hooks off IPython. Later work puts them back."""
         self._cell_ends()
         kernel.after_each_cell(self._cell_ends, wanted=False)
+        kernel.detach()
 
     def _carried_over(self) -> Board | None:
         """The board of an earlier run of this cell, if its work goes on."""

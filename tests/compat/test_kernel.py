@@ -37,7 +37,10 @@ def test_a_shell_like_xeus_pythons(tmp_path):
                 shown.append(data)
 
         shell = InteractiveShell.instance(display_pub_class=Publisher)
-        shell.kernel = types.SimpleNamespace(get_parent=lambda: {"header": {"msg_id": "one"}})
+        shell.kernel = types.SimpleNamespace(
+            get_parent=lambda: {"header": {"msg_id": "one"}},
+            comm_manager=types.SimpleNamespace(register_target=lambda *_: None),
+        )
         shell.run_cell('''
         import mpnb
         def task(x):

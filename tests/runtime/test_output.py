@@ -5,6 +5,7 @@ import os
 import re
 import sys
 
+import ipykernel
 import pytest
 
 import mpnb
@@ -67,8 +68,10 @@ def test_background_output_stays_under_its_own_cell(kernel, tmp_path):
             os.write(2, name.encode() + os.linesep.encode())
             display(name)
     """)
+    # What the notebook's own threads print is for ipykernel to place, which it does from 6.29.
+    callback, called = ("print", "None\n") if ipykernel.version_info >= (6, 29) else (None, "")
     cells = [
-        kernel.run(f"{name} = pool.apply_async(task, ('{name}',), callback=print)")
+        kernel.run(f"{name} = pool.apply_async(task, ('{name}',), callback={callback})")
         for name in ("a", "b", "c")
     ]
     last = kernel.start("[each.get() for each in (a, b, c)]; print('end')")
@@ -76,7 +79,7 @@ def test_background_output_stays_under_its_own_cell(kernel, tmp_path):
     kernel.finish(last)
     assert (last.stdout, last.stderr, last.displays) == ("end\n", "", [])
     for name, cell in zip("abc", cells, strict=True):
-        assert (cell.stdout, cell.stderr) == (f"{name}\nNone\n", f"{name}\n")
+        assert (cell.stdout, cell.stderr) == (f"{name}\n{called}", f"{name}\n")
         assert cell.displays == [{"text/plain": repr(name)}]
 
 
@@ -211,7 +214,7 @@ def test_a_traceback_shows_the_cells_source_the_worker_and_the_item(kernel):
     cell = kernel.run("pool.map(train, [{'lr': 1}, {'lr': 2}])", check=False)
     assert cell.error == "Diverged"
     for text in ("# the line at fault", 'raise Diverged("oh no")', "item 1 ({'lr': 2})", "worker"):
-        assert text in cell.traceback
+        assert text in cell.traceback + cell.stderr  # With IPython 7, notes go to stderr.
     assert "mpnb/" not in cell.traceback
 
 

@@ -1,6 +1,7 @@
 """Views of real pools, as the messages of a real kernel show them."""
 
 import re
+from collections import defaultdict
 from html import unescape
 
 import nbformat
@@ -8,6 +9,7 @@ import pytest
 from nbclient import NotebookClient
 
 from mpnb.widgets.live import KEPT_OPEN, WIDGET
+from tests.support import Cell
 
 PRELUDE = """
 import gc, os, threading, time, weakref
@@ -22,6 +24,7 @@ def gated(item):
 @pytest.fixture
 def notebook(kernel):
     (kernel.folder / "go").unlink(missing_ok=True)
+    kernel.cells.clear()
     kernel.run(PRELUDE)
     kernel.run("pool = mpnb.Pool(2)")
     yield kernel
@@ -36,13 +39,21 @@ def words(html):
     return unescape(re.sub(r"<style>.*</style>|<[^>]*>", "", html))
 
 
-def live_html(cell):
-    states = [each["data"].get("state", {}) for each in cell.contents("comm_open", "comm_msg")]
-    return [state["value"] for state in states if "value" in state]
+def live_html(kernel, cell):
+    """All that a cell's widgets have shown. Old kernels send it in the latest request's name."""
+    kinds = "comm_open", "comm_msg"
+    states = defaultdict(list)
+    for content in (content for each in kernel.cells.values() for content in each.contents(*kinds)):
+        states[content["comm_id"]].append(content["data"].get("state", {}))
+    models = [each[WIDGET]["model_id"] for each in cell.displays if WIDGET in each]
+    for model in models:
+        children = {child for state in states[model] for child in state.get("children", ())}
+        models += (child.removeprefix("IPY_MODEL_") for child in children)
+    return [state["value"] for model in models for state in states[model] if "value" in state]
 
 
 def wait_for_live(kernel, cell, wanted):
-    kernel.wait(lambda: any(wanted in words(html) for html in live_html(cell)))
+    kernel.wait(lambda: any(wanted in words(html) for html in live_html(kernel, cell)))
 
 
 def summary(cell):
@@ -188,7 +199,7 @@ def test_a_cancelled_job_shows_no_earlier_cells_error(notebook):
     wait_for_live(notebook, cell, "2 running")
     notebook.run("result.cancel()")
     notebook.wait(lambda: "⊘ cancelled" in summary(cell))
-    assert "ZeroDivisionError" not in summary(cell) + "".join(live_html(cell))
+    assert "ZeroDivisionError" not in summary(cell) + "".join(live_html(notebook, cell))
 
 
 def test_the_summary_of_a_failed_background_map_agrees_with_partial(notebook):
@@ -212,7 +223,7 @@ def test_the_summary_of_a_failed_background_map_agrees_with_partial(notebook):
 
 def test_the_first_call_in_a_kernel_says_that_workers_are_starting(fresh_kernel):
     cell = fresh_kernel.run("import mpnb; mpnb.map(abs, [1])")
-    assert any("Starting workers" in html for html in live_html(cell))
+    assert "Starting workers" in "".join(live_html(fresh_kernel, cell))
 
 
 def test_the_rank_that_failed_is_named_and_its_peers_are_not_blamed(notebook):
@@ -246,7 +257,9 @@ def test_one_click_resizes_one_pool(notebook):
         "comm_id": button["comm_id"],
         "data": {"method": "custom", "content": {"event": "click"}},
     }
-    notebook.client.shell_channel.send(notebook.client.session.msg("comm_msg", click))
+    message = notebook.client.session.msg("comm_msg", click)
+    notebook.cells[message["msg_id"]] = Cell(message["msg_id"])
+    notebook.client.shell_channel.send(message)
     wait_for_live(notebook, cell, "4 workers")
     assert notebook.run("[len(p.status().workers) for p in (pool, other)]").result == "[2, 2]"
     notebook.run("other.terminate()")
@@ -275,7 +288,7 @@ def test_cpu_and_own_memory_are_measured(notebook):
             gated(kept)
         pool.map(hoard, [0])
     """)
-    notebook.wait(lambda: re.search(r"\d%</td><td[^>]*>3\d\d MiB", "".join(live_html(cell))))
+    notebook.wait(lambda: re.search(r"\d%</td><td[^>]*>3\d\d MiB", "".join(live_html(notebook, cell))))
     go(notebook)
     notebook.finish(cell)
 

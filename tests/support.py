@@ -149,6 +149,7 @@ class Kernel:
     def close(self):
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
+        self.client.context.destroy(linger=0)  # jupyter_client 7 leaves that to the collector.
 
 
 class Flag:

@@ -60,7 +60,7 @@ def test_a_traceback_shows_the_cells_line_and_the_item(shell):
     cell = shell.run("%%pmap x in [1, 0]\ny = x\n1 / y  # here", check=False)
     assert cell.error == "ZeroDivisionError"
     assert "----> 3 1 / y  # here" in cell.traceback
-    assert "item 1" in cell.traceback
+    assert "item 1" in cell.traceback + cell.stderr  # With IPython 7, notes go to stderr.
 
 
 def test_what_workers_defines_stays_there(shell):

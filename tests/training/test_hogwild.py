@@ -572,3 +572,9 @@ def test_running_a_cell_again_stops_the_run_whose_panel_it_wipes(kernel):
     kernel.run(ENDLESS_RUN)
     assert kernel.run("old.state").result == "'running'"  # Its panel is under another cell now.
     kernel.run("old.stop(); run.stop()")
+
+
+def test_the_stop_magic_ends_a_run(kernel):
+    kernel.run(ENDLESS_RUN)
+    kernel.run("%load_ext mpnb\n%mpnb stop")
+    assert "stopped from outside" in kernel.run("run.wait(20)").result

@@ -288,7 +288,9 @@ def test_cpu_and_own_memory_are_measured(notebook):
             gated(kept)
         pool.map(hoard, [0])
     """)
-    notebook.wait(lambda: re.search(r"\d%</td><td[^>]*>3\d\d MiB", "".join(live_html(notebook, cell))))
+    notebook.wait(
+        lambda: re.search(r"\d%</td><td[^>]*>3\d\d MiB", "".join(live_html(notebook, cell)))
+    )
     go(notebook)
     notebook.finish(cell)
 

@@ -248,6 +248,7 @@ class Job(Work):
             self.record.add_error(index, summary)
         if self.is_idle() and not self.expects_items():
             self.host.ledger.close(self.record)  # Before a caller can wake up and look at it.
+            self.route.finish()
         if isinstance(problem, Refused):  # Then an iterator must not yield these.
             self.stop(problem, kill=False)
         start = first

@@ -70,8 +70,11 @@ def replace_backend(group: Any, old: Any, backend: Any, generation: int) -> None
     backend.set_timeout(old.options._timeout)
     if _FIRST_FREE_TYPE + generation > _LAST_FREE_TYPE:
         raise RuntimeError("the process group has been reconnected too often")
+    name, description = group.group_name, group.group_desc  # A group keeps these in its backend.
     for device in group._device_types:
         group._register_backend(device, group.BackendType(_FIRST_FREE_TYPE + generation), backend)
+    group._set_group_name(name)
+    group._set_group_desc(description)
 
 
 def after_wrapping(callback: Callable[[Any], object]) -> None:

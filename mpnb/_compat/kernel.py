@@ -56,6 +56,17 @@ def name_cells(text: str) -> str:
     return re.sub(r'File "(.+?)"(?=, line )', lambda at: " ".join(label(at[1]) or [at[0]]), text)
 
 
+def show_as_its_cause(error: BaseException, last_line: str) -> None:
+    """Have IPython draw one traceback for both, and leave out the error's own text."""
+
+    def render() -> list[str]:
+        cause, draw = error.__cause__, shell().InteractiveTB.structured_traceback
+        return [*draw(type(cause), cause, error.__traceback__), last_line]
+
+    if shell():
+        vars(error)["_render_traceback_"] = render
+
+
 def after_each_cell(callback: Callable[[Any], None], *, wanted: bool = True) -> None:
     """Have IPython, if it runs, call this with each cell's `ExecutionResult`, or stop doing so."""
     _subscribe("post_run_cell", callback, wanted)

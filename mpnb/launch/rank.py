@@ -135,7 +135,7 @@ class Rank(Popen):
         try:
             return self.value()
         except SerializationError as error:
-            warnings.warn(f"None stands for a result: {error}", RuntimeWarning, stacklevel=2)
+            warnings.warn_explicit(f"None stands for a result: {error}", RuntimeWarning, "mpnb", 0)
             return None
 
     def exception(self) -> Exception:
@@ -144,9 +144,10 @@ class Rank(Popen):
             cause = outcomes.error_of(self._outcome)
             summary = self._outcome.failure.summary
             trace = kernel.name_cells(failures.format_failure(cause))
-            text = f"Process {who} terminated with the following error: {summary}\n\n{trace}"
-            error = ProcessRaisedException(text.rstrip(), self.index, pid)
+            text = f"Process {who} terminated with the following error: {summary}"
+            error = ProcessRaisedException(f"{text}\n\n{trace.rstrip()}", self.index, pid)
             error.__cause__ = cause
+            kernel.show_as_its_cause(error, f"\nProcessRaisedException: {text}")
             return error.with_traceback(cause.__traceback__)  # So that %debug opens its frames.
         name = next((each.name for each in signal.Signals if each == -code), None)
         how = f"signal {name or -code}" if code < 0 else f"exit code {code}"

@@ -22,11 +22,11 @@ def test_a_group_counts_its_collectives_and_takes_a_new_backend():
     def probe(rank):
         group = dist.new_group([0])
         (old,) = distributed_internals.backends_of(group)
-        counts = []
+        counts, name = [], group.group_name
         for generation in (1, 2):
             new = dist.ProcessGroupGloo(dist.HashStore(), 0, 1)
             distributed_internals.replace_backend(group, old, new, generation)
-            assert distributed_internals.backends_of(group) == [new]
+            assert distributed_internals.backends_of(group) == [new] and group.group_name == name
             for _ in range(generation):
                 dist.all_reduce(torch.ones(1), group=group)
             counts.append(distributed_internals.collectives_of(group))

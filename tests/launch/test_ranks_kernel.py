@@ -84,6 +84,7 @@ def test_train_interrupt_change_look_mistype_and_train_on(kernel, wrapper):
     assert kernel.run("%%ranks 1\nnet[2].weight.grad.shape").result == "[torch.Size([1, 8])]"
     typo = kernel.run("%%ranks\ntrian(3)", check=False)
     assert typo.error == "ProcessRaisedException" and "trian(3)" in typo.traceback
+    assert typo.traceback.count("----> 2 trian(3)") == 1
     train_on_and_compare(kernel)
     kernel.run("""
         rates = ranks[0]["rates"]
@@ -136,6 +137,8 @@ def test_ranks_that_wait_for_each_other_are_freed(kernel):
     interrupt(kernel, "%%ranks\nkept = rank\nprint('now')\ndist.recv(torch.zeros(1), 1 - rank)")
     cell = kernel.run("%%ranks\ntotal = torch.tensor(kept + 1)\ndist.all_reduce(total)\nint(total)")
     assert (cell.result, cell.stderr) == ("[3, 3]", "")
+    kernel.run(PREPARE.format(WRAP["fsdp"]))  # A new mesh looks the reconnected group up by name.
+    train_on_and_compare(kernel)
 
 
 def test_a_second_interrupt_kills_and_the_next_cell_says_so(kernel):

@@ -100,6 +100,7 @@ class Bulk:
 
     def __init__(self, container: Any, inner: list[Any]) -> None:
         self.inner = inner  # The mutable containers and records within it.
+        self.just_loaded: object = None  # The container, until its first baseline.
         self._kind = type(container)
         self._within = _Level(inner)
         self._sizes = len(container), self._within.sizes()
@@ -124,11 +125,13 @@ class Bulk:
 _known: weakref.WeakValueDictionary[object, Bulk] = weakref.WeakValueDictionary()
 
 
-def bulk_of(container: Any, earlier: Bulk | None) -> Bulk | None:
+def bulk_of(container: Any, earlier: Bulk | None, for_baseline: bool) -> Bulk | None:
     """None if the container holds more than plain data. `earlier` was in its place last time."""
     key = _key(container)
     for known in dict.fromkeys(filter(None, [earlier, _known.get(key)])):
-        if known.matches(container):
+        just_loaded, known.just_loaded = known.just_loaded, None
+        # If it has changed since it was loaded, the baseline errs on the safe side.
+        if (for_baseline and container is just_loaded) or known.matches(container):
             return known
     inner = _inner_parts(container)
     if inner is None:
@@ -148,7 +151,7 @@ def bulk_of(container: Any, earlier: Bulk | None) -> Bulk | None:
 def arrived(containers: list[Any], stored: Stored, needed: dict[int, Any]) -> Bulk:
     """Take note of what has just been unpickled, so that it is not pickled to be watched."""
     bulk = _known[_key(containers[0])] = Bulk(containers[0], containers[1:])
-    bulk.stored, bulk.definitions = stored, needed
+    bulk.stored, bulk.definitions, bulk.just_loaded = stored, needed, containers[0]
     return bulk
 
 
@@ -158,27 +161,29 @@ def _key(container: Any) -> object:
 
 def _inner_parts(container: Any) -> list[Any] | None:
     """Its mutable parts, or None if any part is not plain data. This goes down level by level."""
-    inner: dict[int, Any] = {}
+    inner: list[Any] = []
+    seen: set[int] = set()
     level = _Level([container])
     for _ in range(_MAX_DEPTH):
         parts = list(level.parts())
         kinds = set(map(type, parts))
         nested = {kind for kind in kinds if not is_immutable_kind(kind)}
         if not nested:
-            return list(inner.values())
+            return inner
         rows = {kind for kind in nested if kind in (tuple, frozenset) or _is_named_tuple(kind)}
         if not all(kind in CONTAINERS or _is_record(kind) for kind in nested - rows):
             return None
-        mutable = _by_id(_of_kinds(parts, kinds, nested - rows))
-        if id(container) in mutable:
+        mutable = _of_kinds(parts, kinds, nested - rows)
+        seen.update(map(id, mutable))
+        if id(container) in seen:
             return None
+        if len(seen) != len(inner) + len(mutable):  # Some are in more than one place.
+            mutable = list(_by_id(inner + mutable).values())[len(inner) :]
         below = _of_kinds(parts, kinds, rows)
         if sum(map(len, below)) > _SHORT_ROW * len(below):  # One long row may be in many places.
             below = list(_by_id(below).values())
-        for known in mutable.keys() & inner.keys():
-            del mutable[known]
-        level = _Level([*below, *mutable.values()])
-        inner |= mutable
+        level = _Level(below + mutable)
+        inner += mutable
     return None
 
 

@@ -21,7 +21,7 @@ from mpnb._notebook.manifest import GLOBAL as GLOBAL
 from mpnb._notebook.manifest import ROOT as ROOT
 from mpnb._notebook.manifest import Key as Key
 from mpnb._notebook.units import Unit as Unit
-from mpnb._os.handles import Handle
+from mpnb._os.handles import BlockName, Handle
 from mpnb._pickling import definitions, diagnose
 from mpnb._pickling.definitions import EMPTY, MAIN
 from mpnb.errors import SerializationError
@@ -45,6 +45,11 @@ class Capture:
     @property
     def root(self) -> Unit:
         return self.units[ROOT]
+
+    def plain_blocks(self) -> list[BlockName]:
+        """The large pickles in it that name none of the notebook's definitions."""
+        bulks = [each for unit in self.pinned for each in unit.wire.bulks]
+        return [source for source, tokens in bulks if isinstance(source, tuple) and not tokens]
 
     def is_current(self) -> bool:
         return all(map(operator.call, self.checks))

@@ -39,6 +39,7 @@ class StatePickler(Encoder):
         self, earlier: Sequence[Bulk], may_lend: bool = True, own_cuda: bool = False
     ) -> None:
         super().__init__(Travel.STARTED, may_lend=may_lend, own_cuda=own_cuda)
+        self.for_baseline = False
         self.met: dict[int, Any] = {}
         self.memories: set[int] = set()  # Storages that several tensors may be views of.
         self.bulks: list[Bulk] = []
@@ -68,7 +69,7 @@ class StatePickler(Encoder):
 
     def _set_apart(self, container: Any) -> bool:
         earlier = next(self._earlier, None)
-        found = bulk.bulk_of(container, earlier)
+        found = bulk.bulk_of(container, earlier, self.for_baseline)
         tables = [table.keys() for table in (self.met, self._bulk_numbers) if table]
         if found is None or not all(ids.isdisjoint(found.places.keys()) for ids in tables):
             self._earlier = iter([earlier, *self._earlier] if earlier else ())
@@ -152,6 +153,7 @@ class Baseline:
     def __init__(self, value: Any) -> None:
         self._value = value
         self._pickler = pickler = _Fingerprinter()
+        pickler.for_baseline = True
         self._fingerprint = pickler.fingerprint(value)
         self.is_known = self._fingerprint is not None
         self.pickle_bytes, self.buffer_bytes = pickler.pickle_bytes, pickler.buffer_bytes

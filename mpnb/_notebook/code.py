@@ -237,6 +237,13 @@ class CodeCache:
             del self._heavy[name]
         return [(name, heavy[name]) for name in gone]
 
+    def forget_what_lasts(self) -> None:
+        """The workers are being replaced, so nothing need stay fresh for what they made."""
+        with self._lock:
+            self._used_by_setup = frozenset()
+            self._assigners.clear()
+            self._recent.clear()
+
     def clear(self) -> None:
         self._recent.clear()
 

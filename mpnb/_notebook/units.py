@@ -14,8 +14,11 @@ from mpnb._notebook import bulk
 from mpnb._notebook.bulk import Bulk, Source, Stored
 from mpnb._notebook.changes import StatePickler
 from mpnb._notebook.immutables import is_immutable
+from mpnb._os import inherited
 from mpnb._pickling import definitions, regions
 from mpnb._pickling.encoder import Encoder, Packed, Travel
+
+_MANY = 100_000  # Entries.
 
 
 class Wire(NamedTuple):
@@ -102,11 +105,23 @@ def load(wire: Wire, watched: list[Bulk] | None = None) -> Any:
     with _collector_off():
         for source, tokens in wire.bulks:
             stored = Stored.received(source)
-            containers.append(pickle.loads(stored.data))
+            ready = None if isinstance(source, bytes) else inherited.loaded.pop(source, None)
+            containers.append(ready or pickle.loads(stored.data))
             if watched is not None:
                 needed = {token: definitions.known(token) for token in tokens}
                 watched.append(bulk.arrived(containers[-1], stored, needed))
+        if any(len(each) + len(each[0]) >= _MANY for each in containers):
+            _set_aside_once()
         return _unpack(pickle.loads(Stored.received(wire.packed).data), containers)
+
+
+@functools.cache
+def _set_aside_once() -> None:
+    """The collector would search a large load three times over, which takes longer than the load.
+
+    What is frozen is still freed unless it is in a cycle, so a process does this only once.
+    """
+    gc.freeze()
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 
 from mpnb._os import server, system
 from mpnb._os.channel import Channel
-from mpnb._os.handles import Handle
-from mpnb._os.server import Fork, Import, Request, Surroundings
+from mpnb._os.handles import Block, BlockName, Handle
+from mpnb._os.server import Fork, Import, Inherit, Request, Surroundings
 
 # Objective-C and Metal don't survive a fork, and any import may have used them.
 FRESH_CHILDREN = sys.platform == "darwin"
@@ -81,6 +81,11 @@ class Server:
             self._request(now)
         for request in () if FRESH_CHILDREN else imports:
             self._request(request)
+
+    def inherit(self, blocks: list[BlockName]) -> None:
+        """Have the next child start with these pickles of plain data already loaded."""
+        if not FRESH_CHILDREN:
+            self._request(Inherit(blocks), list({Block.named(*name).handle for name in blocks}))
 
     def fork(self, entry: str, status: Handle, lifeline: Lifeline, *handles: Handle) -> None:
         """Ask for a child that runs `entry(handles)`. The answer comes on the status pipe.

@@ -21,12 +21,13 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, NoReturn
 
-from mpnb._os import system
+from mpnb._os import inherited, system
 from mpnb._os.channel import Channel
-from mpnb._os.handles import Handle
+from mpnb._os.handles import BlockName, Handle
 
 # On each child's status pipe: its pid (or minus the errno of a failed fork), then its exit code.
 NUMBER = struct.Struct("q")
+_KEEP_MILLISECONDS = 3000  # Of quiet, after which what children inherit is dropped.
 
 
 class Fork(NamedTuple):
@@ -49,7 +50,13 @@ class Surroundings(NamedTuple):
     variables: dict[str, str]
 
 
-Request = Fork | Import | Surroundings
+class Inherit(NamedTuple):
+    """Pickles for the next child to start with. See `inherited`."""
+
+    blocks: list[BlockName]
+
+
+Request = Fork | Import | Surroundings | Inherit
 
 
 def command(path: list[str], function: str, *arguments: object) -> list[str]:
@@ -100,6 +107,7 @@ class _Server:
         self.requests: deque[tuple[Request, Sequence[Handle]]] = deque()
         self.idle_imports: deque[str] = deque()
         self.refused: set[str] = set()
+        self.next_inherits = False
         self.status_pipes: dict[int, Handle] = {}
         self.signals, self.signal_alarm = socket.socketpair()
         self.signal_alarm.setblocking(False)
@@ -122,7 +130,10 @@ class _Server:
         ready = select.poll()
         ready.register(self.signals, select.POLLIN)
         ready.register(self.channel.socket, select.POLLIN)
-        for fd, _ in ready.poll(None if wait else 0):
+        events = ready.poll((_KEEP_MILLISECONDS if inherited.loaded else None) if wait else 0)
+        if wait and not events:
+            inherited.hold_only([])
+        for fd, _ in events:
             if fd == self.signals.fileno():
                 self.signals.recv(4096)
                 continue
@@ -138,7 +149,13 @@ class _Server:
         match request:
             case Fork(entry, fresh=True):
                 return self._fork(functools.partial(_start_afresh, entry, handles[1]), *handles)
+            case Inherit(blocks):
+                self.next_inherits = True
+                inherited.hold_only(blocks)
             case Fork(entry):
+                if not self.next_inherits:
+                    inherited.hold_only([])
+                self.next_inherits = False
                 return self._fork(pkgutil.resolve_name(entry), *handles)
             case Surroundings(path, variables):
                 sys.path[:] = path

@@ -47,6 +47,7 @@ class Submitter:
     def start_workers(self, how: Callable[[Startup], None]) -> None:
         engine = self._engine
         self._watch(self._pool())
+        engine.code_cache.forget_what_lasts()
         initializer = engine.settings.initializer
         code = engine.code_cache.code_for(initializer, setup=True) if initializer else None
         self._setups = Setups()

@@ -23,6 +23,7 @@ from mpnb._runtime.supervisor import Supervisor, draw_seed
 from mpnb.processes.popen import Popen, stop_once
 
 METHODS = ("forkserver", "spawn", "fork")
+_MAX_INHERITED = 64  # Each may take a descriptor.
 
 default_method: str | None = None
 
@@ -53,6 +54,8 @@ def launch(process: BaseProcess, method: str | None) -> Popen:
     popen = Popen(supervisor)
     try:
         profile = Profile(process.name, 0, 1, threads=1, seed=(seed,))
+        if starter is LocalLink and (blocks := work.plain_blocks()[:_MAX_INHERITED]):
+            forkserver.shared_server().inherit(blocks)
         popen.start(profile, route, starter, work, _job_for(supervisor, title, route))
         del work
         if not is_service:

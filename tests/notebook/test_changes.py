@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import gc
 import os
+import pickle
 import random
 import threading
 import types
@@ -14,10 +15,12 @@ import pandas as pd
 import pytest
 import torch
 
+import mpnb
 from mpnb._notebook import capture, remembered, units
 from mpnb._notebook.changes import Baseline, checksum_on_device
 from mpnb._notebook.restore import Restored
 from mpnb._notebook.units import Unit
+from mpnb._os import inherited, segments
 
 N = 5000
 
@@ -191,6 +194,34 @@ def test_a_dataset_is_pickled_once_for_processes_that_each_hold_it_in_a_new_obje
     assert send(1) is first
     files[7] = "other", 1
     assert send(2) is not first
+
+
+def test_processes_inherit_one_copy_of_a_dataset_and_see_its_changes():
+    files, queue = [[f"file {index}"] for index in range(50_000)], mpnb.SimpleQueue()
+
+    def report():
+        files[7].append("the child's")
+        queue.put((id(files), files[7]))
+
+    def run():
+        process = mpnb.Process(target=report)
+        process.start()
+        process.join()
+        return queue.get()
+
+    first, second = run(), run()
+    assert first == second and first[1] == ["file 7", "the child's"]
+    files[7].append("new")
+    assert run()[1] == ["file 7", "new", "the child's"]
+
+
+def test_the_fork_server_loads_only_plain_data_and_lets_go_of_it():
+    blocks = [segments.store_bytes(pickle.dumps([each])) for each in (words(), [torch.zeros(1)])]
+    plain, other = (block.name for block in blocks)
+    inherited.hold_only([plain, other])
+    assert inherited.loaded == {plain: [words()], other: None}
+    inherited.hold_only([])
+    assert not inherited.loaded
 
 
 def test_two_frames_do_not_count_as_sharing_anything():

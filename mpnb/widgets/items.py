@@ -82,14 +82,14 @@ def _chart(measure: Measure, keys: dict[Run, int], sweep: Sweep) -> Html:
         for run in measure.runs
     ]
     notes: list[str] = []
+    if wild := len(series) - len(measure.ranked):
+        notes.append(tag("span.bad", f"▲ {wild:,} diverged "))
     if measure.ranked and measure.is_contest:
         best, which = measure.ranked[0], "lowest" if measure.falls else "highest"
         notes.append(f"{which} {text.number(best.latest(name))} at {text.clip(best.name, 44)} ")
     elif latest := [run.latest(name) for run in measure.ranked]:
         which = "latest" if len(latest) == 1 else "latest mean"
         notes.append(f"{which} {text.number(sum(latest) / len(latest))} ")
-    if wild := len(series) - len(measure.ranked):
-        notes.append(tag("span.bad.fact", f"▲ {wild:,} diverged"))
     title = text.clip(name, 40)
     return charts.line_chart(title, series, note=join(notes), format_x=text.number, legend=False)
 

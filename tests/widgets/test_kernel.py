@@ -348,3 +348,21 @@ def test_status_and_stop_cover_every_child(notebook):
     assert sorted(text.count("(pid ") for text in shown) == [1, 1, 1, 2]
     assert notebook.run("%mpnb stop").stdout == "Stopped 5 processes.\n"
     assert notebook.run("mpnb.active_children()").result == "[]"
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "child = mpnb.Process(target=gated, args=(1,)); child.start()",
+        "child = mpnb.spawn(gated, join=False)",
+    ],
+)
+def test_the_hint_to_interrupt_is_true_in_a_later_cell(notebook, start):
+    cell = notebook.run(start)
+    wait_for_live(notebook, cell, "running")
+    assert "use the interrupt button" not in "".join(live_html(notebook, cell))
+    joining = notebook.start("child.join()")
+    wait_for_live(notebook, cell, "use the interrupt button")
+    notebook.interrupt()
+    notebook.finish(joining)
+    notebook.wait(lambda: "⊘ cancelled" in summary(cell))

@@ -14,8 +14,29 @@ from mpnb._pickling.plain import all_plain
 _LONG = 64  # Elements. From here on, pickling a list in one go is quicker than a step for each.
 
 
-def has_bulk(obj: Any) -> bool:
-    """Whether `bulk_digest` can take all of its elements at once."""
+class RecentDigests:
+    """`digest_if_bulk` for a list's items, which often have one large array in common."""
+
+    def __init__(self) -> None:
+        self._now: dict[int, tuple[object, bytes]] = {}
+        self._before: dict[int, tuple[object, bytes]] = {}
+
+    def next_item(self) -> None:
+        self._before, self._now = self._now, {}
+
+    def __call__(self, obj: object) -> bytes | None:
+        _, digest = self._now.get(id(obj)) or self._before.get(id(obj)) or (obj, None)
+        if digest := digest or digest_if_bulk(obj):
+            self._now[id(obj)] = obj, digest
+        return digest
+
+
+def digest_if_bulk(obj: object) -> bytes | None:
+    """Of all its elements, if those can be taken at once."""
+    return _bulk_digest(obj) if _has_bulk(obj) else None
+
+
+def _has_bulk(obj: Any) -> bool:
     kind = type(obj)
     if kind in (list, tuple, dict):
         return len(obj) > _LONG and all_plain([*obj, *obj.values()] if kind is dict else list(obj))
@@ -24,7 +45,7 @@ def has_bulk(obj: Any) -> bool:
     return _is(kind, "torch", "Tensor") and _is_dense(obj)
 
 
-def bulk_digest(obj: Any) -> bytes:
+def _bulk_digest(obj: Any) -> bytes:
     if type(obj) in (list, tuple, dict):
         pickler = pickle.Pickler(file := io.BytesIO(), 5)
         pickler.fast = True  # With no memo, it does not matter which equal strings are one object.
@@ -77,7 +98,7 @@ def parts_of(obj: Any) -> list[Any] | None:
 
 
 def is_shared(obj: Any) -> bool:
-    """Whether a task's writes to something that `has_bulk` would reach this process."""
+    """Whether a task's writes to something with a bulk digest would reach this process."""
     if _is(type(obj), "numpy", "ndarray"):
         from mpnb._pickling import arrays
 
@@ -94,6 +115,10 @@ def is_shared(obj: Any) -> bool:
         or storages.shared_block(storage)
         or storages.mapped_file(storage)
     )
+
+
+def is_frame(obj: object) -> bool:
+    return _is(type(obj), "pandas", "DataFrame") or _is(type(obj), "pandas", "Series")
 
 
 def memory_of(obj: Any) -> Any:

@@ -70,6 +70,7 @@ class _Reducer(Encoder):
 
 class Fingerprint:
     may_import = True  # Whether the user's modules that code imports are imported here.
+    defers_queries = False  # Whether `queries` are left to one who knows if pandas is used.
 
     def __init__(
         self,
@@ -84,7 +85,8 @@ class Fingerprint:
         self.places: dict[tuple[str, int], Place] = {}
         self.imports: dict[Import, None] = {}
         self.shared: list[Watched] = []
-        self.bulk_digest: Callable[[Any], bytes] = data.bulk_digest
+        self.queries: list[Callable[[], list[Place]]] = []  # What pandas may look up by a text.
+        self.digest_if_bulk: Callable[[Any], bytes | None] = data.digest_if_bulk
         self._notebook, self._beside, self._budget = notebook, beside, budget
         self._seen: dict[int, tuple[bytes, object]] = {}  # Held, so that ids are not used again.
         self._todo: collections.deque[Place] = collections.deque()
@@ -140,14 +142,14 @@ class Fingerprint:
 
     def _parts_of(self, obj: Any) -> list[Any]:
         kind = type(obj)
-        if data.has_bulk(obj):
-            return self._bulk(obj)
+        if digest := self.digest_if_bulk(obj):
+            return self._bulk(obj, digest)
         if kind in (tuple, list):
             return [kind.__name__, *obj]
         if kind is dict:
             return ["dict", *obj, *obj.values()]
         if issubclass(kind, set | frozenset):
-            return ["set", kind, getattr(obj, "__dict__", None), *self._sorted(obj)]
+            return ["set", kind, obj.__getstate__(), *self._sorted(obj)]
         if kind is bytearray or kind is pickle.PickleBuffer:
             return ["buffer", bytes(obj)]
         if kind is types.CodeType:
@@ -163,8 +165,7 @@ class Fingerprint:
             return ["data", *parts]
         return self._reduced(obj)
 
-    def _bulk(self, obj: Any) -> list[Any]:
-        digest = self.bulk_digest(obj)
+    def _bulk(self, obj: Any, digest: bytes) -> list[Any]:
         if data.is_shared(obj):
             self.shared.append(Watched(self._title, obj, digest))
         return ["bulk", digest, *data.beside_bulk(obj)]
@@ -187,6 +188,8 @@ class Fingerprint:
             found = reach.Reach(obj, self._notebook)
             self.libraries |= found.libraries
             self._reach(*found.places)
+            self.queries.append(found.queried)
+            self._reach(*() if self.defers_queries else found.queried())
             for each in found.imports:
                 self.add_import(each)
         return ["definition", *reach.parts_of_definition(obj)]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from mpnb._checkpoint import bytecode, libraries
 from mpnb._checkpoint.bytecode import Chain, Import
+from mpnb._compat import kernel
 from mpnb._notebook import capture, environment, lookups, origins, places
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY, MAIN
@@ -142,6 +143,7 @@ class Reach:
         self.imports: list[Import] = []  # Of the user's modules.
         self._names = names = function.__globals__
         self._values = notebook if notebook and names is definitions.main_namespace() else names
+        self._named: definitions.CodeNames | None = None
         space = definitions.space_of(function)
         if isinstance(space, str) and _is_library(space):
             self.libraries.add(libraries.top_of(space))
@@ -151,7 +153,14 @@ class Reach:
                 self._read(chain)
             for each in uses.imports:
                 self._import(*each)
-        self._guess(definitions.names_in(function.__code__))
+        self._named = definitions.names_in(function.__code__)
+        self._guess(self._named)
+
+    def queried(self) -> list[Place]:
+        """What `frame.query(text)` may read. But `self.query(x)` is as often a layer of a model."""
+        is_querying = self._named and "query" in self._named.every
+        names = lookups.guesses(self._named, self._values) if self._named and is_querying else ()
+        return [_place(self._names, name, self._values) for name in sorted(names)]
 
     def _read(self, chain: Chain) -> None:
         """Of a module of the user's, only the attribute that is taken counts."""
@@ -183,18 +192,20 @@ class Reach:
     def _guess(self, names: definitions.CodeNames) -> None:
         """What it may reach by a computed name."""
         values = self._values
-        guesses = list(lookups.guesses(names, values))
+        guesses = list(lookups.guesses(dataclasses.replace(names, computes_query=False), values))
         if lookups.searches_namespace(names, []):
             guesses += lookups.every_global(values)
         self.places += [_place(self._names, name, values) for name in sorted(guesses)]
         if names.every & _IMPORTERS or {"sys", "modules"} <= names.every:
             for text in sorted(names.texts):
-                if all(map(str.isidentifier, text.split("."))):
-                    self._import(text, ())
+                if all(map(str.isidentifier, text.split("."))) and libraries.is_users(text):
+                    self.places += imported_by(Import(text, ()), sys.modules.get)
+                elif libraries.top_of(text).isidentifier():
+                    self.libraries.add(libraries.top_of(text))
             for name in sorted(environment.current().contents.modules):
                 self.places += members(sys.modules[name])
         if names.every & {"argv", "parse_args", "parse_known_args"}:
-            self.places.append(Place("`sys.argv`", lambda: sys.argv))
+            self.places.append(Place("`sys.argv`", _arguments))
         if names.every & _PLOTTERS:
             self.libraries.add("matplotlib")
 
@@ -209,6 +220,12 @@ def _place(names: dict[str, Any], name: str, values: dict[str, Any] | None = Non
 
     home = sys.modules.get(names.get("__name__", ""))
     return Place(f"`{_prefix(names)}{name}`", read, home, id(names))
+
+
+def _arguments() -> list[str]:
+    """Those that started a kernel differ each time, and are not the user's."""
+    is_kernels = kernel.in_kernel() and sys.argv[1:] == sys.orig_argv[1 - len(sys.argv) :]
+    return [] if is_kernels else sys.argv[1:]
 
 
 def _name(place: Place) -> Callable[[], object]:

@@ -4,10 +4,13 @@ The notebook may have changed since they ran, so each is hashed as it runs, whet
 checkpoint will ever be used. That imports nothing, takes bounded time, and never raises.
 """
 
+import functools
 import os
 import weakref
-from collections.abc import Callable, Hashable, Set
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
+
+import xxhash
 
 from mpnb._checkpoint import data, surroundings
 from mpnb._checkpoint.bytecode import Import
@@ -18,43 +21,49 @@ from mpnb._notebook.code import name_of
 from mpnb._notebook.immutables import is_immutable
 from mpnb._pickling import definitions, diagnose
 
-_MAX_OBJECTS = 100_000
+_MAX_OBJECTS = 50_000
 
 
 class Setups:
     """Some set-up calls, in the order in which they ran. It keeps no data alive."""
 
-    def __init__(self, title: str = "the pool's set-up") -> None:
+    def __init__(self, title: str = "the set-up since the pool was made or restarted") -> None:
         self.notice: str | None = None
         self._title = title
-        self._digest = b""
+        self._common = b""  # A digest of what every worker has run.
+        self._histories: dict[object, bytes] = {}  # And of what each has, if it has run more.
         self._problem: str | None = None
         self._libraries: set[str] = set()
         self._places: dict[tuple[str, int], Place] = {}
         self._imports: dict[Import, None] = {}
         self._shared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._versions: dict[str, object] = {}  # Of the globals that workers may have changed.
-        self._workers: Set[object] | None = None  # Those that have run all of the calls.
 
-    def add(
-        self,
-        function: Callable[..., Any],
-        arguments: object = (),
-        workers: Set[object] | None = None,
+    def add(self, function: Callable[..., Any]) -> None:
+        """For what later workers run too. Call this between its capture and its run."""
+        self._common += self._hash(function, ())
+
+    def add_broadcast(
+        self, function: Callable[..., Any], arguments: object, workers: Iterable[object]
     ) -> None:
-        """Call this between its capture and its run. Give `workers` if later ones won't run it."""
-        if workers is not None:
-            self._workers = workers if self._workers is None else workers & self._workers
-        name = f"the set-up `{name_of(function)}`"
+        digest = self._hash(function, arguments)
+        self._histories = {
+            each: xxhash.xxh3_128_digest(self.history_of(each) + digest) for each in workers
+        }
+
+    def history_of(self, worker: object) -> bytes:
+        return self._histories.get(worker, self._common)
+
+    def _hash(self, function: Callable[..., Any], arguments: object) -> bytes:
+        name, digest = f"the set-up `{name_of(function)}`", os.urandom(16)
         found = Fingerprint(budget=_MAX_OBJECTS)
         found.may_import = False
         try:
-            found.add(self._title, (function, arguments))
+            found.add("it", (function, arguments))
             self._note_versions(found)
             around = [each.digest() for each in surroundings.current().of(found.libraries)]
-            self._digest = found.add("before", (self._digest, around)).digest()
+            digest = found.add("its surroundings", around).digest()
         except TooLarge:
-            self._digest = os.urandom(16)
             self.notice = (
                 f"{name} reaches more than {_MAX_OBJECTS:,} objects, so only these workers will "
                 "find the results again; have the task use that data as a global"
@@ -68,6 +77,7 @@ class Setups:
         for each in found.shared:
             memory = data.memory_of(each.value)
             self._shared[id(memory)] = memory
+        return digest
 
     def _note_versions(self, found: Fingerprint) -> None:
         """A worker's own value of a name ends when the notebook changes that name."""
@@ -79,25 +89,21 @@ class Setups:
         for name in *stored, *(name for name in read if not is_immutable(notebook.get(name))):
             self._versions[name] = remembered.current_version(name)
 
-    def add_to(self, found: Fingerprint) -> None:
+    def add_to(self, found: Fingerprint, workers: Iterable[object]) -> None:
         """What they made may go on to read the same globals, as those are now."""
         if self._problem:
             raise Refused(self._problem)
-        if self._digest:
+        if any(histories := sorted(set(map(self.history_of, workers)))):
             found.libraries |= self._libraries
             for each in self._imports:
                 found.add_import(each)
             found.follow(*self._places.values())
-            found.add(self._title, (self._digest, list(self._shared.values())))
+            found.add(self._title, (histories, list(self._shared.values())))
 
-    def lapses(self, workers: Set[object]) -> dict[str, object]:
-        """What has been undone since, by title. Call this after the capture of a map's function."""
+    def outdated_names(self) -> list[str]:
+        """Call this after the capture of a map's function."""
         versions = sorted(self._versions.items())
-        names = [name for name, version in versions if remembered.current_version(name) != version]
-        return {
-            "which of the set-up's names were assigned later": names,
-            "whether all workers were set up": self._workers is None or workers <= self._workers,
-        }
+        return [name for name, version in versions if remembered.current_version(name) != version]
 
 
 _everywhere: dict[Hashable, Setups] = {}
@@ -115,5 +121,5 @@ def run_everywhere_so_far() -> list[Setups]:
     """A child has inherited code that it did not see being hashed."""
     for key in everywhere.registered.keys() - _everywhere.keys():
         _everywhere[key] = Setups("the code that runs everywhere")
-        _everywhere[key].add(len, key)
+        _everywhere[key].add(functools.partial(len, os.urandom(16)))
     return [_everywhere[key] for key in everywhere.registered]

@@ -8,11 +8,11 @@ Each item is looked up before its job is given it.
 
 import collections
 import time
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from mpnb._checkpoint import data, fingerprint, results, setups
-from mpnb._checkpoint.fingerprint import Refused
+from mpnb._checkpoint.fingerprint import Fingerprint, Refused
 from mpnb._checkpoint.folder import CallFolder, Checkpoint, Entry
 from mpnb._checkpoint.keys import ItemKey, Keys
 from mpnb._checkpoint.setups import Setups
@@ -40,7 +40,7 @@ class _Missing(NamedTuple):
 
 class Sweep:
     def __init__(
-        self, checkpoint: Checkpoint, function: Callable[..., Any], own: Setups, steady: bool
+        self, checkpoint: Checkpoint, function: Callable[..., Any], own: Setups, workers: Sequence[object], steady: bool
     ) -> None:
         """Before the function is captured, since this may import what it imports."""
         self.entry_bytes = 0  # Of the latest that was restored.
@@ -48,7 +48,8 @@ class Sweep:
         self._name = name_of(function).partition(" --")[0]
         self._family = str(getattr(getattr(function, "func", function), "__qualname__", self._name))
         self._setups = [*setups.run_everywhere_so_far(), own]
-        self._keys = Keys(function, self._setups, steady)
+        self._histories = set(map(own.history_of, workers))
+        self._keys = Keys(lambda: self._hash_call(function, workers), steady)
         self._count = 0
         self._copies: collections.Counter[bytes] = collections.Counter()
         self._restored: collections.deque[Finished] = collections.deque()
@@ -58,11 +59,17 @@ class Sweep:
         self._refusal: Refused | None = None
         self._checked_at = 0.0  # When the call's shared memory was last seen unchanged.
 
-    def begin(
-        self, facts: dict[str, object], workers: Set[object], write: Callable[[str], None]
-    ) -> None:
+    def _hash_call(self, function: Callable[..., Any], workers: Sequence[object]) -> Fingerprint:
+        found = Fingerprint()
+        found.defers_queries = True
+        found.add("the function", function)
+        for each in self._setups:
+            each.add_to(found, workers)
+        return found
+
+    def begin(self, facts: dict[str, object], write: Callable[[str], None]) -> None:
         """`facts` are what else the results depend on, by title. `write` shows a line."""
-        self._keys.add(facts | self._own.lapses(workers))
+        self._keys.add(facts | {"which set-up names were assigned later": self._own.outdated_names()})
         self._key = fingerprint.digest_of(self._keys.parts)
         self._folder = CallFolder(self._checkpoint, self._key.hex())
         self._write = write
@@ -131,30 +138,42 @@ class Sweep:
         self._refusal = _refusal(f"`{self._name}` wrote to a tensor in its arguments")
         return value
 
-    def store(self, finished: Sequence[Finished], arrived: float) -> None:
-        """`arrived` is when they came. One look at shared memory serves all that came before it."""
+    def store(self, finished: Sequence[Finished], worker: object, arrived: float) -> None:
+        """`arrived` is when they came from that worker."""
         if self._refusal:
             raise self._refusal
         missing = [self._missing.pop(each.index) for each in finished]
+        self._check_shared_memory(missing, arrived)
+        if self._own.history_of(worker) not in self._histories:
+            self._say(
+                "some results are not stored, since their worker has run other broadcasts than "
+                "the workers had when this map began"
+            )
+        else:
+            for (name, key), each in zip(missing, finished, strict=True):
+                self._folder.write(name, Entry(self._pickle(each, key), each.seconds, each.curves))
+
+    def _check_shared_memory(self, missing: list[_Missing], arrived: float) -> None:
+        """One look at the call's own serves all results that had arrived before it."""
         watched = {id(each.value): each for _, key in missing for each in key.shared}
         if arrived >= self._checked_at:
             watched |= {id(each.value): each for each in self._keys.shared}
         now = time.monotonic() if arrived >= self._checked_at else self._checked_at
         for title, value, digest in watched.values():
-            if data.bulk_digest(value) != digest:
+            if data.digest_if_bulk(value) != digest:
                 raise _refusal(
                     f"the shared memory in {title} was written to while `{self._name}` ran"
                 )
         self._checked_at = now
-        for (name, key), each in zip(missing, finished, strict=True):
-            try:
-                pickled = results.dumps(each.value, key.names)
-            except Exception as error:
-                raise SerializationError(
-                    f"the result of item {each.index} of `{self._name}` can't be stored in a "
-                    f"checkpoint; {diagnose.PLAIN_DATA} ({diagnose.summarize(error)})"
-                ) from None
-            self._folder.write(name, Entry(pickled, each.seconds, each.curves))
+
+    def _pickle(self, finished: Finished, key: ItemKey) -> bytes:
+        try:
+            return results.dumps(finished.value, key.names)
+        except Exception as error:
+            raise SerializationError(
+                f"the result of item {finished.index} of `{self._name}` can't be stored in a "
+                f"checkpoint; {diagnose.PLAIN_DATA} ({diagnose.summarize(error)})"
+            ) from None
 
     def _say_unsteady(self, titles: list[str]) -> None:
         if titles:

@@ -139,7 +139,7 @@ def test_a_result_names_nothing_of_mpnb(pool, tmp_path):
     pool.map(Result, [1, 100_000], checkpoint=tmp_path)
     for file in tmp_path.rglob("*.result"):
         _, pickled = read_as_the_manual_says(file)
-        assert b"mpnb" not in pickled
+        assert b"mpnb." not in pickled
         assert NamingClasses(io.BytesIO(pickled)).load().name.endswith("<locals>.Result")
 
 

@@ -216,6 +216,40 @@ def test_what_broadcasts_leave_in_the_workers_is_in_the_key(run):
     )
 
 
+def test_a_worker_that_missed_a_broadcast_stores_nothing_for_those_that_did_not(run):
+    run(
+        """
+        def set_up():
+            global scale
+            scale = 5
+        def task(x):
+            if not os.path.exists(mark := f"{folder}/died"):
+                open(mark, "w").close()
+                os._exit(1)
+            return scale
+        scale = 1
+        pool.resize(1)
+        pool.broadcast(set_up)
+        """
+    )
+    assert "not stored" in run("assert ran(task, retries=1) == ([1], [True])").stderr
+    run("pool.broadcast(set_up); assert ran(task) == ([5], [True])")
+
+
+def test_a_layer_called_query_brings_no_other_globals(run):
+    run(
+        """
+        import pandas as pd, types
+        attention, frame = types.SimpleNamespace(query=abs), pd.DataFrame({"n": [1, 2, 3]})
+        text = "n > " + "@" + "limit"
+        for limit in 1, 2:
+            assert ran(lambda x: attention.query(x)) == ([1], [limit == 1])
+            count = lambda item: len(item[0].query(item[1]))
+            assert ran(count, [(frame, text)]) == ([3 - limit], [True])
+        """
+    )
+
+
 def test_what_an_earlier_task_loaded_is_loaded_again(run):
     run(
         """

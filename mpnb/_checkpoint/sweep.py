@@ -40,7 +40,12 @@ class _Missing(NamedTuple):
 
 class Sweep:
     def __init__(
-        self, checkpoint: Checkpoint, function: Callable[..., Any], own: Setups, workers: Sequence[object], steady: bool
+        self,
+        checkpoint: Checkpoint,
+        function: Callable[..., Any],
+        own: Setups,
+        workers: Sequence[object],
+        steady: bool,
     ) -> None:
         """Before the function is captured, since this may import what it imports."""
         self.entry_bytes = 0  # Of the latest that was restored.
@@ -69,7 +74,9 @@ class Sweep:
 
     def begin(self, facts: dict[str, object], write: Callable[[str], None]) -> None:
         """`facts` are what else the results depend on, by title. `write` shows a line."""
-        self._keys.add(facts | {"which set-up names were assigned later": self._own.outdated_names()})
+        self._keys.add(
+            facts | {"which set-up names were assigned later": self._own.outdated_names()}
+        )
         self._key = fingerprint.digest_of(self._keys.parts)
         self._folder = CallFolder(self._checkpoint, self._key.hex())
         self._write = write

@@ -73,6 +73,11 @@ class Engine:
             slot.index in self.workers.by_slot and slot.state is not State.ENDING
         )
 
+    def identity(self, slot: int) -> object:
+        """Of the worker in this slot. A replacement has another."""
+        child = self.supervisor.children.get(slot)
+        return slot, child.restarts if child else 0
+
     def status(self) -> Status:
         status, size = self.supervisor.status(), self.scheduler.size
         workers = [

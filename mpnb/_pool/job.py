@@ -63,6 +63,8 @@ class Host(Protocol):
 
     def status(self) -> Status: ...
 
+    def identity(self, slot: int) -> object: ...
+
     def settle(self, job: "Job") -> None:
         """Call this after anything that may have ended the job or freed a worker."""
 
@@ -183,16 +185,18 @@ class Job(Work):
             self.host.scheduler.cancel(self, time.monotonic(), kill=False)
         with_writes = self.sweep.refuse_writes if self.sweep else self.sink.with_writes
         opener = Opener(self.items.get(run.first, run.stop), self.describe, with_writes)
-        arrived = time.monotonic()
+        worker, arrived = self.sweep and self.host.identity(run.worker), time.monotonic()
 
         def open_all(held: Sequence[Handle] = handles) -> Callable[[], None]:
             errors = opener.open(run.first, results.outcomes, retried, by)
-            problem = self._store(run, results.outcomes, errors, arrived)
+            problem = self._store(run, results.outcomes, errors, worker, arrived)
             return functools.partial(self._take, run.first, results.outcomes, errors, problem)
 
         self._offload(self._lane, open_all)
 
-    def _store(self, run: Run, values: list[Any], errors: Errors, at: float) -> Exception | None:
+    def _store(
+        self, run: Run, values: list[Any], errors: Errors, worker: object, arrived: float
+    ) -> Exception | None:
         """In the lane, before the user can change a result. Returns what must end the job."""
         if self.sweep is None:
             return None
@@ -202,7 +206,7 @@ class Job(Work):
             if index not in errors
         ]
         try:
-            self.sweep.store(finished, at)
+            self.sweep.store(finished, worker, arrived)
         except Exception as error:
             return error.with_traceback(None)
         return None

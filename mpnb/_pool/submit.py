@@ -131,7 +131,7 @@ class Submitter:
         job.record.total, job.record.rows = len(values), math.inf
         job.pinned = kind == "broadcast"
         if job.pinned:
-            self._setups.add(function, (values[0], options.seed), self._workers())
+            self._setups.add_broadcast(function, (values[0], options.seed), self._workers())
         result = sink.result = AsyncResult(job, self.callbacks, *callbacks or _NO_CALLBACKS)
         result._partial = sink.finished_items
         return job, result, values
@@ -264,7 +264,7 @@ class Submitter:
         engine, is_list, sweep = self._engine, isinstance(sink, ListSink), None
         if options.checkpoint is not None:
             self._revive()
-            sweep = Sweep(options.checkpoint, function, self._setups, steady=is_list)
+            sweep = Sweep(options.checkpoint, function, self._setups, self._workers(), is_list)
             engine.code_cache.end_assignments()  # No key covers what earlier tasks have loaded.
         code = self._code(function, setup=kind == "broadcast", lazy_items=not is_list)
         job = self._job(kind, code, options, sink, background)
@@ -272,15 +272,13 @@ class Submitter:
             seed = engine.settings.seed if options.seed is None else options.seed
             devices = sorted({name.partition(":")[0] for name in engine.settings.devices})
             facts = {"the seed": seed, "the devices": devices, "map or starmap": job.style}
-            sweep.begin(facts, self._workers(), lambda line, to=job.route: to.write(2, [line]))
+            sweep.begin(facts, lambda line, to=job.route: to.write(2, [line]))
             job.sweep, job.seed_of = sweep, sweep.seed_of
         return job
 
-    def _workers(self) -> set[object]:
-        """A replacement differs from the worker that it replaces."""
-        children = self._engine.supervisor.children.copy()
-        slots = range(self._engine.scheduler.size)
-        return {(slot, children[slot].restarts if slot in children else 0) for slot in slots}
+    def _workers(self) -> list[object]:
+        self._engine.wait_until_started()  # One that is ending will be replaced first.
+        return list(map(self._engine.identity, range(self._engine.scheduler.size)))
 
     def _job(self, kind: str, code: Code, options: Options, sink: Sink, background: bool) -> Job:
         engine, route = self._engine, Route()

@@ -51,7 +51,9 @@ def test_a_full_disk_is_an_error_that_keeps_the_results(pool, tmp_path, monkeypa
 
     def open_until_full(path, *more, **keywords):
         is_full = str(path).endswith(".partial") and len(mpnb.Checkpoint(tmp_path)) == 2
-        return real_open("/dev/full", os.O_WRONLY) if is_full else real_open(path, *more, **keywords)
+        return (
+            real_open("/dev/full", os.O_WRONLY) if is_full else real_open(path, *more, **keywords)
+        )
 
     with monkeypatch.context() as patch:
         patch.setattr(os, "open", open_until_full)

@@ -143,7 +143,9 @@ def test_the_keys_of_version_1_are_still_found(kernel):
 def test_pmap_keeps_its_results_for_a_longer_grid(kernel):
     kernel.run("%load_ext mpnb\nfolder = 'my runs'")
     kernel.run("%%pmap x, y in zip(range(2), 'ab') --checkpoint 'my runs'\nx * y")
-    kernel.run("%%pmap x, y in zip(range(3), 'abc') --checkpoint {folder} --background --out r\nx * y")
+    kernel.run(
+        "%%pmap x, y in zip(range(3), 'abc') --checkpoint {folder} --background --out r\nx * y"
+    )
     kernel.run(
         """
         assert r.get() == ["", "b", "cc"]

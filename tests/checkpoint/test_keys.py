@@ -104,7 +104,9 @@ def test_no_edit_gives_a_stale_result_and_no_other_change_a_rerun(fresh_kernel):
             run(chance.choice(NO_EDITS) + "\n" * chance.randrange(1, 4) + task)
             is_new = tuple(state.values()) not in seen
             seen.add(tuple(state.values()))
-            checked = run(f"got = ran(task); assert got == ([task(1)], [{is_new}]), got", check=False)
+            checked = run(
+                f"got = ran(task); assert got == ([task(1)], [{is_new}]), got", check=False
+            )
             assert not checked.error, f"{term} = {value}\n{checked.stderr}{checked.traceback}"
 
 

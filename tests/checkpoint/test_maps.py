@@ -39,7 +39,9 @@ MAPS = {
     "chunks": lambda pool, items, **how: pool.map(stamped, items, 3, **how),
     "map_async": lambda pool, items, **how: pool.map_async(stamped, items, **how).get(),
     "starmap": lambda pool, items, **how: pool.starmap(stamped, zip(items), **how),
-    "starmap_async": lambda pool, items, **how: pool.starmap_async(stamped, zip(items), **how).get(),
+    "starmap_async": lambda pool, items, **how: pool.starmap_async(
+        stamped, zip(items), **how
+    ).get(),
     "imap": lambda pool, items, **how: list(pool.imap(stamped, iter(items), 2, **how)),
     "imap_unordered": lambda pool, items, **how: sorted(pool.imap_unordered(stamped, items, **how)),
 }
@@ -194,7 +196,9 @@ def test_what_cannot_travel_or_be_stored_says_so(local_pool, tmp_path):
         local_pool.map(lambda _: mpnb.Lock(), [0], checkpoint=tmp_path)
 
 
-@pytest.mark.parametrize(("value", "error"), [(True, TypeError), (b"a", TypeError), ("", ValueError)])
+@pytest.mark.parametrize(
+    ("value", "error"), [(True, TypeError), (b"a", TypeError), ("", ValueError)]
+)
 def test_a_checkpoint_is_a_path(local_pool, value, error):
     with pytest.raises(error, match="path of a folder"):
         local_pool.map(abs, [1], checkpoint=value)

@@ -27,6 +27,7 @@ MUTABLE_CONTAINERS = _DICTS | {list, set, collections.deque}
 CONTAINERS = MUTABLE_CONTAINERS | {tuple, frozenset}
 LARGE = 256  # Entries.
 SPILL_FROM = 1 << 16  # Bytes.
+_SAMPLE_FROM = 50_000
 _MAX_DEPTH = 8
 _SHORT_ROW = 16
 _OWN_WAYS = "__slots__", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__new__"
@@ -138,6 +139,7 @@ def bulk_of(container: Any, earlier: Bulk | None, for_baseline: bool) -> Bulk | 
         return None
     bulk = Bulk(container, inner)  # Before the pickle, so that no change between them is lost.
     encoder = Encoder(Travel.STARTED)
+    encoder.fast = not inner and _repeats_nothing(container)
     data, table = encoder.pack([container, *inner])
     if table or encoder.handles:
         return None
@@ -153,6 +155,17 @@ def arrived(containers: list[Any], stored: Stored, needed: dict[int, Any]) -> Bu
     bulk = _known[_key(containers[0])] = Bulk(containers[0], containers[1:])
     bulk.stored, bulk.definitions, bulk.just_loaded = stored, needed, containers[0]
     return bulk
+
+
+def _repeats_nothing(container: Any) -> bool:
+    """Whether a sample shows no need for pickle's memo, which takes most of the time."""
+    if type(container) is not list or len(container) < _SAMPLE_FROM:
+        return False
+    starts = range(0, len(container), len(container) // 32)
+    sample = [container[start : start + 128] for start in starts]
+    without_memo = Encoder(Travel.STARTED)
+    without_memo.fast = True
+    return len(without_memo.pack(sample)[0]) <= len(Encoder(Travel.STARTED).pack(sample)[0])
 
 
 def _key(container: Any) -> object:

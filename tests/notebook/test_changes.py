@@ -173,6 +173,15 @@ def test_what_a_large_container_shares_with_its_neighbours_is_still_shared(order
     assert whole[7] is front[7] is row is twin[7]
 
 
+@pytest.mark.parametrize("repeats", [1, 5])
+def test_a_long_list_of_rows_arrives_with_no_more_strings_than_it_had(repeats):
+    texts = [f"a text that is numbered {index}" for index in range(60_000)]
+    value = [(texts[index // repeats], index) for index in range(60_000)]
+    unit = Unit(value, {})
+    copy = units.load(unit.wire)
+    assert copy == value and len({id(text) for text, _ in copy}) == 60_000 // repeats
+
+
 def test_a_large_container_that_holds_itself():
     value = words()
     value.append(value)

@@ -20,7 +20,6 @@ from distributed import Client
 from distributed.comm.addressing import get_address_host
 from distributed.comm.core import Comm, connect
 
-import mpnb
 from mpnb._cluster import agent, relay
 from mpnb._cluster.files import HostFiles
 from mpnb._cluster.line import Line
@@ -28,6 +27,7 @@ from mpnb._cluster.link import Peer, Place
 from mpnb._pickling import diagnose
 from mpnb._runtime import driver
 
+_VERSION = "mpnb:__version__"
 _ROLL_CALL_SECONDS = 0.5
 _DIRECT_SECONDS = 2.0
 _INQUEST_SECONDS = 1.0
@@ -167,13 +167,13 @@ class Session:
         if python.split(".")[:2] != platform.python_version().split(".")[:2]:
             raise _mismatch(address, "Python", python, platform.python_version())
         try:
-            version = await self._run_on(address, pkgutil.resolve_name, "mpnb:__version__")
+            version = await self._run_on(address, pkgutil.resolve_name, _VERSION)
         except ImportError as error:
             raise UnsuitableWorker(
                 f"the Dask worker at {address} needs `mpnb[cluster]` installed: {error}"
             ) from None
-        if version != mpnb.__version__:
-            raise _mismatch(address, "mpnb", version, mpnb.__version__)
+        if version != (ours := pkgutil.resolve_name(_VERSION)):
+            raise _mismatch(address, "mpnb", version, ours)
         identity, interface = await self._run_on(address, agent.install)
         comm, round_trip = await self._connect(address, identity)
         host = get_address_host(address)

@@ -9,7 +9,6 @@ import copyreg
 import dataclasses
 import itertools
 import pickle
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,22 +42,12 @@ def plain(value: Any) -> Any:
     return value if kind is tuple else value.copy()
 
 
-def as_sequence(iterable: Any) -> Sequence[Any]:
-    """As good as `list(iterable)`. An array of numbers or of short rows travels in slices."""
-    if type(iterable) is getattr(sys.modules.get("numpy"), "ndarray", None):
-        from mpnb._pickling import arrays
-
-        if arrays.has_small_items(iterable):
-            return iterable.copy() if iterable.ndim == 1 else iterable  # type: ignore[no-any-return]
-    return iterable if type(iterable) is range else list(iterable)
-
-
 def all_plain(values: Sequence[Any]) -> bool:
     """Whether the values can be pickled together now, as they are.
 
     They may be nested a little, so long as no list or dict is in two places.
     """
-    if not isinstance(values, list):  # A range, or an array from `as_sequence`.
+    if not isinstance(values, list):  # A range, or an array of small items.
         return True
     allowance = _MAX_PARTS * len(values)
     mutable: list[Any] = []

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,16 @@ _AHEAD_ITEMS_PER_WORKER = 64
 _MAX_AHEAD_ITEMS = 1 << 16
 _MAX_AHEAD_BYTES = 256 << 20
 _NUMBERS = frozenset({int, float})
+
+
+def as_sequence(iterable: Any) -> Sequence[Any]:
+    """As good as `list(iterable)`. An array of numbers or of short rows travels in slices."""
+    if type(iterable) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        from mpnb._pickling import arrays
+
+        if arrays.has_small_items(iterable):
+            return iterable.copy() if iterable.ndim == 1 else iterable  # type: ignore[no-any-return]
+    return iterable if type(iterable) is range else list(iterable)
 
 
 def take_if_plain(job: Job, values: Sequence[Any], may_change: bool) -> bool:

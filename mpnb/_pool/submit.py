@@ -12,7 +12,7 @@ from mpnb._checkpoint.setups import Setups
 from mpnb._checkpoint.sweep import Sweep
 from mpnb._notebook import environment
 from mpnb._notebook.code import Code, name_of
-from mpnb._pickling.plain import are_scalars, as_sequence
+from mpnb._pickling.plain import are_scalars
 from mpnb._pool import sources
 from mpnb._pool.engine import Engine
 from mpnb._pool.items import Packer
@@ -120,7 +120,7 @@ class Submitter:
         self.check_running()
         sink = ListSink(options.return_exceptions, self._keep_for_salvage)
         try:
-            values = as_sequence(iterable)
+            values = sources.as_sequence(iterable)
             job = self._map_job(kind, function, options, sink, background=callbacks is not None)
             if job.sweep:
                 for value in values:

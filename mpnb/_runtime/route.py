@@ -9,6 +9,7 @@ import functools
 import itertools
 import json
 import logging
+import re
 import sys
 import threading
 import time
@@ -28,6 +29,7 @@ _LINES_PER_DISPLAY = 25
 _TAIL_LINES = 200  # Of all children together.
 _TAIL_SECONDS = 3.0
 _REDRAW_SECONDS = 0.2
+_INDENTED = re.compile(r"(\[rank[^]]*\]:? )* ")  # After any labels, ours or torch's.
 
 
 class _Piece(NamedTuple):
@@ -121,7 +123,7 @@ class Route:
 
     def _offer(self, child: Hashable, pieces: list[_Piece]) -> None:
         with self._lock:
-            admitted = []
+            admitted: list[_Piece] = []
             for piece in pieces:
                 if self._is_traceback(child, piece.text) and self._for_tracebacks.spend(piece.cost):
                     self._show(admitted)
@@ -130,18 +132,18 @@ class Route:
                 elif not self._tails and self._allowance.spend(piece.cost):
                     admitted.append(piece)
                 else:
-                    self._hold(child, piece)
+                    self._add_to_tail(child, piece)
             self._show(admitted)
 
     def _is_traceback(self, child: Hashable, line: str) -> bool:
         inside = child in self._in_traceback or "Traceback (most recent call last):" in line
-        if inside and (line.startswith(" ") or child not in self._in_traceback):
+        if inside and (_INDENTED.match(line) or child not in self._in_traceback):
             self._in_traceback.add(child)
         else:  # The first line at the margin names the error.
             self._in_traceback.discard(child)
         return inside
 
-    def _hold(self, child: Hashable, piece: _Piece) -> None:
+    def _add_to_tail(self, child: Hashable, piece: _Piece) -> None:
         if not self._tails:
             _later(_TAIL_SECONDS, self.finish)
         tail = self._tails[child]

@@ -22,6 +22,7 @@ class LiveOutput(ipywidgets.Box):  # type: ignore[misc]
     the latest finished outputs stay open, and hold their summaries too.
     """
 
+    children: tuple[ipywidgets.Widget, ...]
     _finished: deque["LiveOutput"] = deque()  # noqa: RUF012
 
     def __init__(self, cell: kernel.Cell | None = None) -> None:
@@ -75,7 +76,7 @@ class LiveOutput(ipywidgets.Box):  # type: ignore[misc]
         return free
 
     def _replace(self, content: ipywidgets.Widget, bundle: dict[str, object]) -> None:
-        before: tuple[ipywidgets.Widget, ...] = self.children
+        before = self.children
         self.children, self._bundle = (content,), bundle
         self._publish()
         for each in before:

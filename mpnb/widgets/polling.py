@@ -26,7 +26,7 @@ class Pacer:
         self.interval = interval
         self._share = share
         self._next = 0.0
-        # Of the latest few the least counts: others may include imports, or chores with pacers of their own.
+        # The least of the latest counts: others may include imports, or chores paced apart.
         self._costs = deque([0.0], maxlen=memory)
 
     @property

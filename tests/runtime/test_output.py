@@ -204,7 +204,7 @@ def test_a_traceback_shows_the_cells_source_the_worker_and_the_item(kernel):
         class Diverged(Exception):
             pass
         def helper(x):
-            return 1 / (x["lr"] - 2)  # the line at fault
+            return 1 / (x["lr"] - 2)
         def train(x):
             try:
                 return helper(x)
@@ -213,7 +213,7 @@ def test_a_traceback_shows_the_cells_source_the_worker_and_the_item(kernel):
     """)
     cell = kernel.run("pool.map(train, [{'lr': 1}, {'lr': 2}])", check=False)
     assert cell.error == "Diverged"
-    for text in ("# the line at fault", 'raise Diverged("oh no")', "item 1 ({'lr': 2})", "worker"):
+    for text in ('1 / (x["lr"] - 2)', 'raise Diverged("oh no")', "item 1 ({'lr': 2})", "worker"):
         assert text in cell.traceback + cell.stderr  # With IPython 7, notes go to stderr.
     assert "mpnb/" not in cell.traceback
 
@@ -274,3 +274,20 @@ def test_outside_a_kernel_tqdm_draws_itself(pool, capsys):
 
     assert pool.apply(task) == 3
     assert re.search(r"\rmine: 100%.* 3/3 .*\n$", capsys.readouterr().err)
+
+
+def test_a_flood_from_lasting_ranks_keeps_its_traceback_and_its_end(kernel):
+    cell = kernel.run(r"""
+        import traceback
+        def task(rank):
+            print(*range(6000), sep="\n")
+            try:
+                1 / 0
+            except ZeroDivisionError:
+                traceback.print_exc()
+            print(*range(500), "end", sep="\n")
+        with mpnb.Ranks(1, show=False) as ranks:
+            ranks.run(task)
+    """)
+    assert re.search(r"left out.*Traceback.*in task.*ZeroDivisionError", cell.stderr, re.DOTALL)
+    assert cell.stdout.endswith("[rank 0] end\n")

@@ -58,7 +58,7 @@ class Board:
         self._lock = threading.Lock()
         # `submit` takes no lock, as its caller may hold one that `status()` needs.
         self._arrivals: deque[Source] = deque()
-        self._announced: set[int] = set()
+        self._announced: int | None = None  # The id of the last arrival, until it is taken.
         self._known: dict[weakref.ref[Source], None] = {}
         # A source is held until its work is seen to end. Otherwise a pool that is used in one
         # expression would be gone before its last snapshot.
@@ -72,7 +72,7 @@ class Board:
         return bool(self._held)
 
     def submit(self, source: Source, force: bool) -> None:
-        if id(source) in self._announced or self._broken:
+        if id(source) == self._announced or self._broken:
             return
         # Looking at once lets go of the pool before this one, in a loop that makes many.
         hurry = bool(self._arrivals or self._known) and weakref.ref(source) not in self._known
@@ -81,7 +81,7 @@ class Board:
         self.resting = False
         self.last_active = time.monotonic()
         self._busy_since = self._busy_since or self.last_active
-        self._announced.add(id(source))
+        self._announced = id(source)
         self._arrivals.append(source)
         poller.add(self, hurry=hurry)
 
@@ -133,7 +133,7 @@ class Board:
         known = len(self._known)
         while self._arrivals:
             source = self._arrivals.popleft()
-            self._announced.discard(id(source))
+            self._announced = None
             key = weakref.ref(source)
             self._known.pop(key, None)  # The latest to be used comes last.
             self._known[key], self._held[key] = None, source

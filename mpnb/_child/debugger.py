@@ -1,5 +1,7 @@
 """`breakpoint()` in a child: the standard debugger runs here, and its prompt is the parent's."""
 
+import ast
+import contextlib
 import io
 import pdb
 import queue
@@ -86,6 +88,16 @@ class _Debugger(pdb.Pdb):
         shown = {current, *failures.users_part([frame.f_code.co_filename for frame, _ in stack])}
         return [stack[i] for i in sorted(shown)], sorted(shown).index(current)
 
+    def default(self, line: str) -> None:
+        """A magic's cell runs as a function, where an assignment would only hide its global."""
+        assert self.curframe
+        code, line = self.curframe.f_code, line.removeprefix("!").strip()
+        names = _assigned_by(line).intersection(self.curframe.f_globals)
+        names -= {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
+        if names and code.co_name == "<module>":
+            line = f"global {', '.join(names)}; {line}"
+        super().default(line)
+
     def error(self, msg: str) -> None:
         if isinstance(interrupt := sys.exception(), KeyboardInterrupt):  # In a slow expression.
             raise interrupt
@@ -97,3 +109,12 @@ class _Debugger(pdb.Pdb):
         caller = frame.f_back.f_globals.get("__name__", "") if frame.f_back else ""
         if caller.startswith(("mpnb._child", "multiprocessing.process")) and not self.quitting:
             self.set_continue()
+
+
+def _assigned_by(line: str) -> set[str]:
+    with contextlib.suppress(SyntaxError, ValueError):
+        match ast.parse(line).body:
+            case [ast.Assign() | ast.AugAssign() as statement]:
+                names = (each for each in ast.walk(statement) if isinstance(each, ast.Name))
+                return {each.id for each in names if isinstance(each.ctx, ast.Store)}
+    return set()

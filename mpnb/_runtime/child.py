@@ -165,8 +165,7 @@ class Child:
 
     def on_message(self, message: protocol.FromChild, handles: Sequence[Handle]) -> None:
         if isinstance(message, protocol.Prompt | protocol.Resumed):  # Its owner hears too.
-            self.from_debugger.append(message)
-            prompts.desk.add(self)
+            prompts.desk.hear(self, message)
         if isinstance(message, protocol.Output):
             self.monitor.take(message)
         elif isinstance(message, protocol.Report):

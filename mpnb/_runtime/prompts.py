@@ -54,7 +54,10 @@ class _Desk:
 
     # In the driver's thread.
 
-    def add(self, child: Debuggee) -> None:
+    def hear(self, child: Debuggee, message: Prompt | Resumed) -> None:
+        if isinstance(message, Resumed):  # If it was interrupted, it wants no answer any more.
+            child.from_debugger.clear()
+        child.from_debugger.append(message)
         if not self._line:
             driver.current().call(self._poll)
         self._line.setdefault(child, time.monotonic())

@@ -15,7 +15,7 @@ from mpnb._notebook.code import CodeCache, name_of
 from mpnb._protocol import Inquire
 from mpnb._runtime.lanes import Lane
 from mpnb._runtime.route import Route
-from mpnb._runtime.stacks import Stacks
+from mpnb._runtime.stacks import Stacks, explain_interrupt
 from mpnb._tracebacks import without_own_frames
 from mpnb.launch import stopping
 from mpnb.launch.group import RankGroup
@@ -143,7 +143,10 @@ class Ranks:
                 widgets.watch(group.supervisor, self._show)
             failure = self._wait(ranks)
         except KeyboardInterrupt:
-            self._stop(ranks, stopping.stop_between_steps)
+            try:
+                explain_interrupt(rank.child for rank in ranks)
+            finally:
+                self._stop(ranks, stopping.stop_between_steps)
             raise
         finally:
             route.finish()

@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from mpnb import _protocol as protocol
@@ -35,13 +35,18 @@ def stop_once(supervisor: Supervisor, interrupt: KeyboardInterrupt) -> None:
         supervisor.interrupt()
 
 
-@contextlib.contextmanager
-def stopping_on_interrupt(supervisor: Supervisor) -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt as interrupt:
-        stop_once(supervisor, interrupt)
-        raise
+class stopping_on_interrupt:
+    """Not a `contextmanager`, which would undo the traceback that says where the children were."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            stop_once(self._supervisor, error)
 
 
 class Popen:

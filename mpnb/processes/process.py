@@ -20,6 +20,7 @@ from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.link import LocalLink
 from mpnb._runtime.route import Route
 from mpnb._runtime.supervisor import Supervisor, draw_seed
+from mpnb._tracebacks import without_own_frames
 from mpnb.processes.popen import Popen, stop_once
 
 METHODS = ("forkserver", "spawn", "fork")
@@ -82,6 +83,7 @@ class Process(multiprocessing_internals.StartedBy):
     """
 
     _method: str | None = None
+    start, join = without_own_frames(BaseProcess.start), without_own_frames(BaseProcess.join)
 
     def _launch(self) -> Popen:
         return launch(self, self._method)

@@ -48,11 +48,8 @@ def definitions(kernel):
 
 
 def interrupt(kernel, cell):
-    began = time.monotonic()
     kernel.interrupt()
-    kernel.finish(cell)
-    assert cell.error == "KeyboardInterrupt"
-    return time.monotonic() - began
+    assert kernel.finish(cell).error == "KeyboardInterrupt"
 
 
 def has_own_frames(cell):
@@ -130,6 +127,24 @@ def test_a_step_into_a_collective_lets_the_other_rank_have_the_prompt(kernel):
     assert converse(kernel, source, "next", "c", "c").result == "[0, 1]"
 
 
+def test_ranks_that_last_can_be_examined_and_go_on(kernel):
+    kernel.run("%mpnb ranks 2 --backend gloo")
+    kernel.run("%%ranks\nmine = rank + 50")
+    kernel.run("%%ranks\nassert rank == 0", check=False)
+    assert "\n1051\n" in post_mortem(kernel, "p mine + OFFSET")
+
+    source = "%%ranks\nif rank == 1: breakpoint()\nmine"
+    assert converse(kernel, source, "mine += 7", "c").result == "[50, 58]"
+
+    cell = kernel.start("%%ranks\nstops(0)")
+    next_prompt(kernel, cell)
+    following = kernel.start("%%ranks\ntime.sleep(0.2)\nmine")  # It must get no stale prompt.
+    interrupt(kernel, cell)
+    assert "in stops(" in cell.traceback
+    assert kernel.finish(following).result == "[50, 58]"
+    kernel.run("%mpnb stop")
+
+
 def test_stepping_out_of_a_task_continues(kernel):
     source = "mpnb.map(stops, [0])"
     assert converse(kernel, source, "return", "next").result == "[None]"
@@ -174,5 +189,5 @@ def test_the_magic_shows_every_child(kernel):
     )
     kernel.wait(lambda: cell.stdout.count("started") == 3)
     kernel.wait(lambda: kernel.run("%mpnb stacks").stdout.count("time.sleep(3600)") == 3)
-    assert re.search(r"Rank-0.*\n  Cell In\[\d+\], line", kernel.run("context.stacks()").result)
+    assert re.search(r"Rank.0.*\n  Cell In\[\d+\], line", kernel.run("context.stacks()").result)
     kernel.run("process.kill(); context.cancel()")

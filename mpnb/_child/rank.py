@@ -1,5 +1,6 @@
 """A rank's loop. The rank is a `Process`, and this is its target."""
 
+import os
 import signal
 import sys
 import threading
@@ -113,6 +114,8 @@ class _Rank:
     def _run(self, call: protocol.RunRank, handles: list[Handle]) -> Any:
         if self._surroundings:
             environment.apply(*self._surroundings, setup=True)
+        for name, value in profile.current.variables if profile.current else ():
+            os.environ.setdefault(name, value)  # Lightning deletes WORLD_SIZE when it is done.
         if group := self._group:
             self._group = None
             if not call.is_last:

@@ -125,6 +125,15 @@ class RankGroup:
         self._driver.run(send)
         return job
 
+    def mark_stopped(self) -> None:
+        """In the driver's thread, which may have yet to send a call that was interrupted."""
+
+        def mark() -> None:
+            for rank in self.busy():
+                rank.is_stopped = True
+
+        self._driver.run(mark)
+
     def control(self, rank: Rank, message: protocol.Control) -> None:
         self._driver.call(rank.send_control, message)
 

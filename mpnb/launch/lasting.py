@@ -129,6 +129,8 @@ class Ranks:
         with group.closing_on_error():
             self._codes = CodeCache(group.transport.vet)
             group.start(Route())
+            for rank in group.ranks:
+                rank.close()  # Its sentinel, for which only a `ProcessContext` has a use.
             self._call(abs, range(group.size))  # They join the process group at their first call.
 
     def _call(
@@ -180,8 +182,7 @@ class Ranks:
 
     def _stop(self, ranks: list[Rank], how: Callable[[RankGroup], None]) -> None:
         group, self._stopped = self._group, ranks
-        for rank in group.busy():
-            rank.is_stopped = True
+        group.mark_stopped()
         self._stopper.add(functools.partial(how, group))
         group.wait_for(lambda: not group.busy(), _SETTLE_SECONDS)  # The rest is in the background.
 

@@ -51,7 +51,7 @@ def stop_now(group: RankGroup) -> None:
 
 def awaited_by(rank: Rank, group: RankGroup) -> Rank | None:
     """An idle rank that has not made a collective call which this one has."""
-    for other in group.ranks:
+    for other in group.ranks if rank.standing.call == group.calls else ():
         for name, count in () if other.is_busy else other.standing.collectives.items():
             if rank.standing.collectives.get(name, 0) > count:
                 return other

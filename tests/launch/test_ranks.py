@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import mpnb
-from tests.support import is_gone, wait_until
+from tests.support import is_gone, run_script, wait_until
 
 
 def total(rank, group=None):
@@ -62,7 +62,7 @@ def test_every_group_is_reconnected():
         ranks.run(lambda rank: keep(rank, pair=dist.new_group([0, 2])))
         for _ in range(2):
             with pytest.raises(mpnb.ProcessRaisedException, match="ZeroDivisionError"):
-                ranks.run(lambda rank: 1 / rank and total(rank, variables()["pair"]))
+                ranks.run(lambda rank: 1 / rank < 1 and total(rank, variables()["pair"]))
             assert ranks.run(lambda rank: total(rank, variables()["pair"]), only=[0, 2]) == [4, 4]
             assert ranks.run(total) == [6, 6, 6]
 
@@ -79,6 +79,73 @@ def test_a_slow_exchange_between_two_of_three_is_no_error():
         assert ranks.run(exchange) == [None] * 3
         with pytest.raises(RuntimeError, match="rank 2 was waiting in a collective for rank 0"):
             ranks.run(total, only=[2])
+
+
+def test_optimizers_and_schedulers_follow_the_rank_that_got_furthest(ranks):
+    def set_up(rank):
+        models = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)) for _ in "ab"]
+        optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.5)
+        keep(rank, parts=(models, optimizers, scheduler))
+
+    def step(rank, failing):
+        models, optimizers, scheduler = variables()["parts"]
+        for model, optimizer in zip(models, optimizers, strict=True):
+            optimizer.zero_grad()
+            model(torch.randn(2)).sum().backward()
+        for part in *optimizers, scheduler:
+            assert rank != failing
+            part.step()
+        return [model.module.weight.tolist() for model in models], scheduler.state_dict()
+
+    ranks.run(set_up)
+    with pytest.raises(mpnb.ProcessRaisedException):
+        ranks.run(step, 0)
+    first, second = ranks.run(step, None)
+    assert first == second and first[0][0] != first[0][1] and first[1]["last_epoch"] == 2
+
+
+def test_shards_that_missed_a_step_are_reported(ranks, capsys):
+    def step(rank):
+        from torch.distributed.fsdp import fully_shard
+
+        keep(rank, model=(model := fully_shard(torch.nn.Linear(2, 2))))
+        assert rank == 1
+        torch.optim.SGD(model.parameters()).step()
+
+    with pytest.raises(mpnb.ProcessRaisedException):
+        ranks.run(step)
+    assert ranks.run(total) == [3, 3]
+    assert "reached the shards of rank 1, but not all" in capsys.readouterr().err
+
+
+def test_a_script_ends_them_and_lets_interrupted_ranks_finish(tmp_path):
+    source = """
+        import signal, threading, time, mpnb
+
+        def train(rank):
+            try:
+                ready.set()
+                time.sleep(1000)
+            finally:
+                time.sleep(1.2)  # Past the moment when the script gets its interrupt.
+                open("checkpoint", "w").close()
+
+        def interrupt_the_join():
+            while not ready.wait(0.01) or context.status().jobs[0].background:
+                time.sleep(0.01)
+            signal.raise_signal(signal.SIGINT)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        ranks, ready = mpnb.Ranks(1), mpnb.Event()
+        print(ranks.status().workers[0].pid, flush=True)
+        context = mpnb.spawn(train, join=False)
+        threading.Thread(target=interrupt_the_join).start()
+        context.join()
+    """
+    done = run_script(tmp_path, source, check=False)
+    assert "KeyboardInterrupt" in done.stderr and (tmp_path / "checkpoint").exists()
+    wait_until(lambda: is_gone(int(done.stdout)))
 
 
 def test_a_death_restarts_them_and_says_so(ranks, capsys):

@@ -134,7 +134,10 @@ def test_a_replica_that_missed_a_step_catches_up(kernel):
 
 
 def test_ranks_that_wait_for_each_other_are_freed(kernel):
-    interrupt(kernel, "%%ranks\nkept = rank\nprint('now')\ndist.recv(torch.zeros(1), 1 - rank)")
+    stuck = interrupt(
+        kernel, "%%ranks\nkept = rank\nprint('now')\ndist.recv(torch.zeros(1), 1 - rank)"
+    )
+    assert "Rank 1 (pid" in stuck.traceback
     cell = kernel.run("%%ranks\ntotal = torch.tensor(kept + 1)\ndist.all_reduce(total)\nint(total)")
     assert (cell.result, cell.stderr) == ("[3, 3]", "")
     kernel.run(PREPARE.format(WRAP["fsdp"]))  # A new mesh looks the reconnected group up by name.

@@ -45,6 +45,7 @@ def test_a_recipe_matches_one_process(kernel, recipe, alone):
     for source in SET_UP, *SECTIONS[recipe]:
         assert "train alone" not in kernel.run(source, timeout=110).stderr
     kernel.run("assert not all(map(torch.equal, weights[0], net.parameters()))")
+    assert kernel.run("%%ranks 0\nimport os\nos.environ['WORLD_SIZE']").result == "['2']"
     kernel.run(alone)
     kernel.run("torch.testing.assert_close(weights, [list(net.parameters())] * 2)")
 

@@ -227,6 +227,7 @@ class Standing(NamedTuple):
     is_stopping: bool = False  # It has begun to handle an interrupt.
     is_severed: bool = False
     is_mid_pass: bool = False  # An exception has cut a forward or backward pass short.
+    ended_at: tuple[int, ...] | None = ()  # The lines of its traceback; None after a signal.
 
 
 class Unsendable(NamedTuple):

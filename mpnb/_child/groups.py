@@ -87,7 +87,7 @@ def sever() -> None:
 
 def reconnect() -> None:
     """In all ranks at once. Wrappers and device meshes hold the groups, so those must stay."""
-    import torch.distributed as dist
+    from torch.distributed import PrefixStore, ProcessGroupGloo  # type: ignore[attr-defined]
 
     global is_severed, _reconnections
     sever()
@@ -95,11 +95,11 @@ def reconnect() -> None:
     _reconnections += 1
     for group in _living():
         old, *others = distributed_internals.backends_of(group)
-        if others or not isinstance(old, dist.ProcessGroupGloo):
+        if others or not isinstance(old, ProcessGroupGloo):
             raise RuntimeError("only a gloo process group can be reconnected")
-        store = dist.PrefixStore(f"mpnb/again/{_reconnections}", group.get_group_store())
+        store = PrefixStore(f"mpnb/again/{_reconnections}", group.get_group_store())
         with _noting_connections():
-            new = dist.ProcessGroupGloo(store, group.rank(), group.size(), _RECONNECT_TIMEOUT)
+            new = ProcessGroupGloo(store, group.rank(), group.size(), _RECONNECT_TIMEOUT)
         distributed_internals.replace_backend(group, old, new, _reconnections)
     is_severed = False
 

@@ -31,10 +31,10 @@ class Stop:
     def __init__(self) -> None:
         self.steps = 0  # The optimizer steps that it has begun.
         self.step_seconds = 0.0  # The longest time from one to the next.
-        self.is_heard = False
+        self.is_heard = self.is_signalled = False
         self._stepped_at = time.monotonic()
         self._last_step: int | None = None
-        self._is_allowed = self._is_signalled = self._is_due = False
+        self._is_allowed = self._is_due = False
         self._may_step = threading.Event()
         self._may_step.set()
         # For each call, since a library may have left its own.
@@ -68,8 +68,8 @@ class Stop:
     def request(self, after_step: int | None) -> None:
         if after_step is not None:
             self._last_step = after_step
-        elif not (self.is_heard or self._is_signalled):
-            self._is_signalled = True
+        elif not (self.is_heard or self.is_signalled):
+            self.is_signalled = True
             _signal_main_thread(signal.SIGINT)
         self._may_step.set()
 

@@ -6,7 +6,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from mpnb import _protocol as protocol
 from mpnb._child import (
@@ -33,7 +34,8 @@ from mpnb._pickling.encoder import Encoder, Travel
 _PASSES = ("torch.autograd", "torch.nn.modules.module", "torch.nn.parallel", "torch.distributed")
 
 
-class RankCall(NamedTuple):
+@dataclass(frozen=True)
+class RankCall:
     func: Callable[..., Any]
     args: tuple[Any, ...]
     seed: int | None = None
@@ -89,24 +91,22 @@ class _Rank:
                     return
 
     def _answer(self, call: protocol.RunRank, handles: list[Handle]) -> bool:
-        encoder, is_mid_pass = Encoder(Travel.RETURNED), False
+        encoder, trace = Encoder(Travel.RETURNED), list[tuple[str, int]]()
         outcome: protocol.Outcome
         self._stop, self._call = interrupts.Stop(), call.id
         try:
             outcome = _returned(encoder, self._run(call, handles))
+        except interrupts.Terminated:
+            raise
         except BaseException as error:
-            if isinstance(error, interrupts.Terminated) or (
-                call.is_last and isinstance(error, SystemExit)
-            ):
+            if call.is_last and isinstance(error, SystemExit):
                 raise
             outcome = outcomes.raised(encoder, error)
-            frames = traceback.walk_tb(error.__traceback__)
-            modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
-            is_mid_pass = any(name.startswith(_PASSES) for name in modules)
+            trace = _modules_and_lines(error)
         output.flush()
         with self._lock:
             self._call = None
-            self._link.send(self._standing(call.id, is_mid_pass))
+            self._link.send(self._standing(call.id, trace))
         self._link.send(outcome, list(encoder.handles.values()))
         handles.clear()
         return isinstance(outcome, protocol.Raised)
@@ -149,7 +149,7 @@ class _Rank:
         multiprocessing_internals.wait_for_threads()
         groups.wait_for_the_others(self._link)
 
-    def _standing(self, call: int, is_mid_pass: bool) -> protocol.Standing:
+    def _standing(self, call: int, trace: list[tuple[str, int]]) -> protocol.Standing:
         return protocol.Standing(
             call=call,
             steps=self._stop.steps,
@@ -157,7 +157,8 @@ class _Rank:
             collectives=groups.collectives(),
             is_stopping=self._stop.is_heard,
             is_severed=groups.is_severed,
-            is_mid_pass=is_mid_pass,
+            is_mid_pass=any(module.startswith(_PASSES) for module, _ in trace),
+            ended_at=None if self._stop.is_signalled else tuple(line for _, line in trace),
         )
 
     def _obey(self, message: protocol.Inquire | protocol.Interrupt | protocol.Sever) -> None:
@@ -172,7 +173,12 @@ class _Rank:
                     self._stop.request(step)
                 case protocol.Sever():
                     groups.sever()
-            self._link.send(self._standing(self._call, is_mid_pass=False))
+            self._link.send(self._standing(self._call, []))
+
+
+def _modules_and_lines(error: BaseException) -> list[tuple[str, int]]:
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(str(frame.f_globals.get("__name__")), line) for frame, line in frames]
 
 
 def _returned(encoder: Encoder, value: object) -> protocol.Returned:

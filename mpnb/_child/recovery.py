@@ -2,11 +2,13 @@
 
 import collections
 import gc
+import io
 import itertools
 import sys
 import weakref
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -50,10 +52,16 @@ def repair(rank: int, plan: Plan) -> None:
 def _follow(leader: int, rank: int) -> None:
     """DDP averages gradients only, so replicas that once differ would differ for good."""
     parts = _replicated_parts()
-    states = [{key: part.state_dict() for key, part in parts.items()} if rank == leader else {}]
-    dist.broadcast_object_list(states, leader)
-    for key in parts.keys() & states[0].keys() if rank != leader else ():
-        parts[key].load_state_dict(states[0][key])
+    archive = io.BytesIO()
+    if rank == leader:
+        torch.save({key: part.state_dict() for key, part in parts.items()}, archive)
+    sent = [archive.getvalue()]
+    dist.broadcast_object_list(sent, leader)
+    if rank != leader:
+        # Plain unpickling would put every rank's copy on the leader's GPU.
+        states = torch.load(io.BytesIO(sent[0]), map_location="cpu", weights_only=False)
+        for key in parts.keys() & states.keys():
+            parts[key].load_state_dict(states[key])
 
 
 def _replicated_parts() -> dict[object, Any]:

@@ -139,6 +139,7 @@ class Ranks:
         group, code = self._group, self._codes.code_for(function, setup=True)
         ranks = [group.ranks[index] for index in indexes]
         route = LabelledRoute(ranks)
+        self._collectives_before = group.ranks[0].standing.collectives
         try:
             group.call(ranks, code, route, name)
             if name:
@@ -206,8 +207,11 @@ class Ranks:
     def _repair(self, ranks: list[Rank]) -> None:
         reconnect = stopping.are_out_of_step(ranks)
         steps = {rank.standing.steps for rank in self._stopped}
+        ends = {rank.standing.ended_at for rank in self._stopped}
+        are_apart = reconnect or len(steps) > 1 or len(ends) > 1 or None in ends
+        have_talked = ranks[0].standing.collectives != self._collectives_before
         leader = None
-        if len(self._stopped) == len(ranks) and max(steps) and (reconnect or len(steps) > 1):
+        if len(self._stopped) == len(ranks) and are_apart and have_talked:
             leader = max(ranks, key=lambda rank: (rank.standing.steps, not rank.error)).index
         if reconnect or leader is not None or any(rank.standing.is_mid_pass for rank in ranks):
             plan = recovery.Plan(reconnect, leader, is_uneven=len(steps) > 1)

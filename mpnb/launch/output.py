@@ -1,5 +1,6 @@
 """Names the ranks that printed each line, and shows once what several of them printed alike."""
 
+import math
 import threading
 import time
 from collections.abc import Hashable, Sequence
@@ -11,6 +12,7 @@ from mpnb.launch.rank import Rank
 
 _HOLD_SECONDS = 0.5  # How long a line waits for its twins.
 _MAX_HELD = 500
+_DISPLAY = 0  # In place of a stream, for rich output.
 
 
 @dataclass
@@ -33,22 +35,24 @@ class LabelledRoute(Route):
         if child not in self._indexes:
             super().write(stream, lines, child)
             return
+        now = time.monotonic()
         with self._holding:
             for text in lines:
-                self._hold(
-                    _Line(stream, text, {self._indexes[child]}, time.monotonic() + _HOLD_SECONDS)
-                )
-                self._release(time.monotonic())
+                self._merge(_Line(stream, text, {self._indexes[child]}, now + _HOLD_SECONDS))
+                self._release(now)
 
     def display(self, bundle: str, child: Hashable) -> None:
-        self._release(float("inf"))
-        super().display(bundle, child)
+        self.write(_DISPLAY, [bundle], child)
+
+    def clear(self, wait: bool, child: Hashable) -> None:
+        self._release(math.inf)
+        super().clear(wait, child)
 
     def finish(self) -> None:
-        self._release(float("inf"))
+        self._release(math.inf)
         super().finish()
 
-    def _hold(self, new: _Line) -> None:
+    def _merge(self, new: _Line) -> None:
         """Each rank's lines stay in their order."""
         held = self._held
         start = next((at for at in range(len(held), 0, -1) if held[at - 1].ranks >= new.ranks), 0)
@@ -68,11 +72,17 @@ class LabelledRoute(Route):
             )
             count = max(ready, default=0) if len(held) < _MAX_HELD else len(held)
             for line in held[:count]:
-                super().write(line.stream, [f"[{_label(line.ranks)}] {line.text}"], min(line.ranks))
+                self._pass_on(line)
             del held[:count]
             if held and not self._has_timer:
                 self._has_timer, timers = True, driver.current()
                 timers.call(timers.call_at, min(line.due for line in held), self._time_is_up)
+
+    def _pass_on(self, line: _Line) -> None:
+        if line.stream == _DISPLAY:
+            super().display(line.text, min(line.ranks))
+        else:
+            super().write(line.stream, [f"[{_label(line.ranks)}] {line.text}"], min(line.ranks))
 
     def _time_is_up(self) -> None:
         self._has_timer = False

@@ -25,6 +25,8 @@ from mpnb.magics.ranks import close_default_ranks, default_ranks, start_default_
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from mpnb import Ranks
+
 NO_POOL = "The default pool is not running. `%mpnb pool` starts it."
 _COMMANDS = (
     "pool",
@@ -55,7 +57,7 @@ class MpnbMagics(Magics):
     @with_backend
     @with_seed
     @line_magic
-    def mpnb(self, line: str) -> "Figure | mpnb.Ranks | None":
+    def mpnb(self, line: str) -> "Figure | Ranks | None":
         """Look at or control the default pool, which `%%pmap` and `mpnb.map` use.
 
         %mpnb pool [N]   Start it, or resize it to N workers.

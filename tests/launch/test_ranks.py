@@ -105,11 +105,26 @@ def test_optimizers_and_schedulers_follow_the_rank_that_got_furthest(ranks):
     assert first == second and first[0][0] != first[0][1] and first[1]["last_epoch"] == 2
 
 
+def test_replicas_that_are_updated_by_hand_stay_alike(ranks):
+    def step(rank):
+        keep(
+            rank, model=(model := torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1)))
+        )
+        model(torch.ones(2)).sum().backward()
+        assert rank == 1
+        model.module.weight.data.fill_(7)
+
+    with pytest.raises(mpnb.ProcessRaisedException):
+        ranks.run(step)
+    assert ranks[0]["model"].weight.tolist() == [[7, 7]]
+
+
 def test_shards_that_missed_a_step_are_reported(ranks, capsys):
     def step(rank):
         from torch.distributed.fsdp import fully_shard
 
         keep(rank, model=(model := fully_shard(torch.nn.Linear(2, 2))))
+        model(torch.ones(1, 2)).sum().backward()
         assert rank == 1
         torch.optim.SGD(model.parameters()).step()
 
@@ -149,7 +164,7 @@ def test_a_script_ends_them_and_lets_interrupted_ranks_finish(tmp_path):
 
 
 def test_a_death_restarts_them_and_says_so(ranks, capsys):
-    with pytest.raises(mpnb.ProcessExitedException, match="process 1 .* SIGKILL"):
+    with pytest.raises(mpnb.ProcessExitedException, match=r"process 1 .* SIGKILL"):
         ranks.run(lambda rank: os.kill(os.getpid(), signal.SIGKILL) if rank else dist.barrier())
     assert ranks.run(total) == [3, 3]
     assert "variables are gone: rank 1 was killed by SIGKILL" in capsys.readouterr().err

@@ -174,6 +174,13 @@ def test_output_names_its_ranks(kernel):
     assert kernel.run("%%ranks 1\nprint(world_size, end='')").stdout == "[rank 1] 2\n"
 
 
+def test_a_display_shows_once_and_a_flood_keeps_its_end(kernel):
+    shown = kernel.run("%%ranks\ndisplay('same')").displays
+    assert [each["text/plain"] for each in shown].count("'same'") == 1
+    flood = kernel.run("%%ranks 1\nfor n in range(6000): print(n)")
+    assert flood.stdout.endswith("[rank 1] 5999\n") and "left out" in flood.stderr
+
+
 def test_the_magics_take_a_seed(kernel):
     def draw(*magics):
         *before, magic = magics

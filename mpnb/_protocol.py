@@ -7,7 +7,7 @@ Reading a message runs no code of the user's: their objects ride inside as bytes
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from mpnb._notebook.preloading import Imports
+from mpnb._notebook.surroundings.preloading import Imports
 from mpnb._pickling.encoder import Packed
 from mpnb._pickling.failures import Failure, Frame
 from mpnb._pickling.writeback import Changes

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mpnb._compat import torch_internals
-from mpnb._notebook import remembered
+from mpnb._notebook.state import remembered
 from mpnb._os import handles, record, segments, system
 from mpnb._pickling import definitions, snapshots
 from mpnb._pickling.encoder import ATOMS

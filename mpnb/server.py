@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[[], object])
 def warm_up() -> None:
     """Start the fork server's imports in the background. `%load_ext mpnb` does this."""
     forkserver.shared_server()
-    from mpnb._notebook import preloading  # While the server starts.
+    from mpnb._notebook.surroundings import preloading  # While the server starts.
 
     preloading.follow_imports()
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import xxhash
 
-from mpnb._notebook import origins, places, settings, statements
+from mpnb._notebook import origins
+from mpnb._notebook.surroundings import places, settings, statements
 
 # These can't change a result, or else change as the notebook imports more and builds models.
 _IGNORED_SETTINGS = {"torch's safe globals"}

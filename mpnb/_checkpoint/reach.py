@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from mpnb._checkpoint import bytecode, libraries
 from mpnb._checkpoint.bytecode import Chain, Import
 from mpnb._compat import kernel
-from mpnb._notebook import capture, environment, lookups, origins, places
+from mpnb._notebook import origins
+from mpnb._notebook.state import capture, lookups
+from mpnb._notebook.surroundings import environment, places
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY, MAIN
 

@@ -16,9 +16,10 @@ from mpnb._checkpoint import data, surroundings
 from mpnb._checkpoint.bytecode import Import
 from mpnb._checkpoint.fingerprint import Fingerprint, Refused, TooLarge
 from mpnb._checkpoint.reach import Place
-from mpnb._notebook import environment, everywhere, remembered
 from mpnb._notebook.code import name_of
-from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.detection.immutables import is_immutable
+from mpnb._notebook.state import remembered
+from mpnb._notebook.surroundings import environment, everywhere
 from mpnb._pickling import definitions, diagnose
 
 _MAX_OBJECTS = 50_000

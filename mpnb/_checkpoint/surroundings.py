@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 from mpnb._checkpoint import libraries, reach
 from mpnb._checkpoint.fingerprint import Fingerprint
-from mpnb._notebook import environment
+from mpnb._notebook.surroundings import environment
 
 _ANY = ""  # For a library that may be used without being named, as `json` is by many.
 

@@ -12,7 +12,8 @@ from typing import NoReturn
 from mpnb._child import breakpoints, control, groups, output, parent, profile, signals
 from mpnb._compat import stdlib_internals
 from mpnb._compat.multiprocessing_internals import fork_by_default
-from mpnb._notebook import environment, message
+from mpnb._notebook import message
+from mpnb._notebook.surroundings import environment
 from mpnb._os import record, segments
 from mpnb._os.handles import Handle
 from mpnb._pickling import definitions, encoder, failures

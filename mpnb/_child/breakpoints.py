@@ -3,7 +3,7 @@
 import sys
 from types import FrameType, ModuleType
 
-from mpnb._notebook import imports
+from mpnb._notebook.surroundings import imports
 
 
 def take_over() -> None:

@@ -2,8 +2,9 @@
 
 import time
 
-from mpnb._notebook import message, restore
-from mpnb._notebook.manifest import GLOBAL, Key
+from mpnb._notebook import message
+from mpnb._notebook.state import restore
+from mpnb._notebook.state.manifest import GLOBAL, Key
 from mpnb._pickling import definitions, diagnose, failures
 from mpnb._pickling.encoder import Encoder
 from mpnb._pickling.variables import Collector

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from mpnb._child import bars, display, parent
-from mpnb._notebook import imports
+from mpnb._notebook.surroundings import imports
 from mpnb._os import system
 from mpnb._os.handles import Handle, libc
 from mpnb._pickling.encoder import ATOMS

@@ -8,8 +8,8 @@ from mpnb import _protocol as protocol
 from mpnb._child import gpu, outcomes, profile, reporting
 from mpnb._child.parent import Parent
 from mpnb._compat import multiprocessing_internals
-from mpnb._notebook import environment
-from mpnb._notebook.restore import Restored
+from mpnb._notebook.state.restore import Restored
+from mpnb._notebook.surroundings import environment
 from mpnb._pickling import failures
 
 _definitions: list[Any] = []  # Of the work, which may use them until the process ends.

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mpnb._notebook import environment
+from mpnb._notebook.surroundings import environment
 from mpnb._os.forkserver import THREAD_VARIABLES
 from mpnb._protocol import Profile
 

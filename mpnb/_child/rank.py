@@ -24,8 +24,9 @@ from mpnb._child import (
     trainers,
 )
 from mpnb._compat import multiprocessing_internals
-from mpnb._notebook import environment, workspace
-from mpnb._notebook.restore import Restored
+from mpnb._notebook import workspace
+from mpnb._notebook.state.restore import Restored
+from mpnb._notebook.surroundings import environment
 from mpnb._os.handles import Handle
 from mpnb._pickling import definitions
 from mpnb._pickling.encoder import Encoder, Travel

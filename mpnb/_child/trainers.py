@@ -8,7 +8,7 @@ from typing import Any
 
 from mpnb._child import profile
 from mpnb._compat import distributed_internals
-from mpnb._notebook import environment, imports
+from mpnb._notebook.surroundings import environment, imports
 
 
 def adapt() -> None:

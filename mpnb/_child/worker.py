@@ -10,7 +10,8 @@ from mpnb._child.batch import BatchRun
 from mpnb._child.call import Call
 from mpnb._child.parent import Parent
 from mpnb._compat.multiprocessing_internals import wait_for_threads
-from mpnb._notebook import environment, workspace
+from mpnb._notebook import workspace
+from mpnb._notebook.surroundings import environment
 from mpnb._os import record
 from mpnb._os.handles import Handle
 from mpnb._pickling import diagnose

@@ -9,8 +9,8 @@ from multiprocessing.process import AuthenticationString  # type: ignore[attr-de
 from typing import Any, NoReturn
 
 from mpnb._cluster.files import Excerpt
-from mpnb._notebook import environment
-from mpnb._notebook.capture import GLOBAL, ROOT, Capture, Key, Unit
+from mpnb._notebook.state.capture import GLOBAL, ROOT, Capture, Key, Unit
+from mpnb._notebook.surroundings import environment
 from mpnb._os import segments
 from mpnb._os.handles import Block
 from mpnb._pickling.encoder import Encoder, Packed, Travel

@@ -12,7 +12,7 @@ from mpnb._child.groups import LOOPBACK
 from mpnb._cluster import agent, cargo
 from mpnb._cluster.link import Peer, Place, RemoteLink
 from mpnb._cluster.session import Session
-from mpnb._notebook.capture import Capture
+from mpnb._notebook.state.capture import Capture
 from mpnb._pickling.encoder import Encoder
 from mpnb._protocol import Profile, Start
 from mpnb._runtime.link import Link, Listener

@@ -11,10 +11,12 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from mpnb._notebook import capture, environment, notices, remembered
-from mpnb._notebook.capture import Capture
-from mpnb._notebook.immutables import is_immutable
-from mpnb._notebook.manifest import GLOBAL
+from mpnb._notebook import notices
+from mpnb._notebook.detection.immutables import is_immutable
+from mpnb._notebook.state import capture, remembered
+from mpnb._notebook.state.capture import Capture
+from mpnb._notebook.state.manifest import GLOBAL
+from mpnb._notebook.surroundings import environment
 from mpnb._notebook.workspace import CallPayload
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import MAIN

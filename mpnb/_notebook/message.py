@@ -10,9 +10,9 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-from mpnb._notebook import capture
-from mpnb._notebook.manifest import GLOBAL
-from mpnb._notebook.restore import Restored
+from mpnb._notebook.state import capture
+from mpnb._notebook.state.manifest import GLOBAL
+from mpnb._notebook.state.restore import Restored
 from mpnb._os import datagrams, segments, system
 from mpnb._os.channel import MAX_DESCRIPTORS, Channel
 from mpnb._os.datagrams import Datagram

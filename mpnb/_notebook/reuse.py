@@ -7,8 +7,9 @@ item holds, unpickling those copies would cost far more than the work.
 from collections.abc import Callable
 from typing import Any
 
-from mpnb._notebook import generators, notices
-from mpnb._notebook.changes import Baseline
+from mpnb._notebook import notices
+from mpnb._notebook.detection import generators
+from mpnb._notebook.detection.changes import Baseline
 from mpnb._pickling.definitions import EMPTY
 
 LARGE_PICKLE = 2048  # Bytes. An argument of this size that many items hold is sent once.

@@ -10,14 +10,17 @@ import pickle
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
-from mpnb._notebook import attributes, bulk, generators, module_sync, notices, restore, twins
-from mpnb._notebook.changes import Baseline
-from mpnb._notebook.immutables import is_immutable, is_immutable_kind
-from mpnb._notebook.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Key
-from mpnb._notebook.restore import Held, Restored, held
+from mpnb._notebook import notices
+from mpnb._notebook.detection import bulk, generators
+from mpnb._notebook.detection.changes import Baseline
+from mpnb._notebook.detection.immutables import is_immutable, is_immutable_kind
+from mpnb._notebook.detection.surface import Surface
+from mpnb._notebook.detection.training import Weights
 from mpnb._notebook.reuse import Reused
-from mpnb._notebook.surface import Surface
-from mpnb._notebook.training import Weights
+from mpnb._notebook.state import attributes, restore
+from mpnb._notebook.state.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Key
+from mpnb._notebook.state.restore import Held, Restored, held
+from mpnb._notebook.surroundings import module_sync, twins
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY, MAIN
 

@@ -11,8 +11,9 @@ import time
 import weakref
 from collections.abc import Callable
 
-from mpnb._notebook import environment, remembered
 from mpnb._notebook.code import CodeCache
+from mpnb._notebook.state import remembered
+from mpnb._notebook.surroundings import environment
 from mpnb._pool.job import Job
 from mpnb._pool.work import Slot, State
 from mpnb._pool.worker import Startup

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from mpnb._notebook.code import Code, CodeCache, Extra
-from mpnb._notebook.generators import is_generator
-from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.detection.generators import is_generator
+from mpnb._notebook.detection.immutables import is_immutable
 from mpnb._notebook.reuse import LARGE_PICKLE
 from mpnb._os.handles import Handle
 from mpnb._pickling import common_parts, diagnose

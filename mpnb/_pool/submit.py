@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from mpnb._checkpoint.setups import Setups
 from mpnb._checkpoint.sweep import Sweep
-from mpnb._notebook import environment
 from mpnb._notebook.code import Code, name_of
+from mpnb._notebook.surroundings import environment
 from mpnb._pickling.plain import are_scalars
 from mpnb._pool import sources
 from mpnb._pool.engine import Engine

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from mpnb import _protocol as protocol
 from mpnb._notebook.code import Code
-from mpnb._notebook.environment import Environment
-from mpnb._notebook.preloading import Imports
+from mpnb._notebook.surroundings.environment import Environment
+from mpnb._notebook.surroundings.preloading import Imports
 from mpnb._pool import items
 from mpnb._pool.job import Job
 from mpnb._pool.work import Batch

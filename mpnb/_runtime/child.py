@@ -10,7 +10,7 @@ from typing import Protocol
 
 from mpnb import _protocol as protocol
 from mpnb._child.signals import PROBE_SIGNAL
-from mpnb._notebook.environment import Environment
+from mpnb._notebook.surroundings.environment import Environment
 from mpnb._os import record
 from mpnb._os.handles import Handle
 from mpnb._pickling.failures import Frame

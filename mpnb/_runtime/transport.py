@@ -3,7 +3,7 @@
 from typing import Any
 
 from mpnb import _checks
-from mpnb._notebook.capture import Capture
+from mpnb._notebook.state.capture import Capture
 from mpnb._os import system
 from mpnb._pickling.encoder import Encoder, Travel
 from mpnb._protocol import Start

@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from mpnb import server
 from mpnb._compat import multiprocessing_takeover
-from mpnb._notebook import everywhere
+from mpnb._notebook.surroundings import everywhere
 from mpnb._takeover import executor, patching, standard
 
 _undo = contextlib.ExitStack()

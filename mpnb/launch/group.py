@@ -17,8 +17,9 @@ from mpnb._child import rank as rank_loop
 from mpnb._child.groups import LOOPBACK
 from mpnb._cluster import transport_for
 from mpnb._compat import multiprocessing_internals
-from mpnb._notebook import capture, environment
 from mpnb._notebook.code import Code
+from mpnb._notebook.state import capture
+from mpnb._notebook.surroundings import environment
 from mpnb._os import system
 from mpnb._os.handles import Handle
 from mpnb._runtime import driver

@@ -10,8 +10,8 @@ from torch.multiprocessing.spawn import ProcessContext as TorchContext
 from mpnb import widgets
 from mpnb._child.rank import RankCall
 from mpnb._compat import multiprocessing_internals
-from mpnb._notebook import capture
 from mpnb._notebook.code import name_of
+from mpnb._notebook.state import capture
 from mpnb._runtime import driver
 from mpnb._runtime.child import GRACE_SECONDS
 from mpnb._runtime.ledger import JobRecord

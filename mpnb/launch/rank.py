@@ -10,8 +10,8 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from mpnb import _protocol as protocol
 from mpnb._compat import kernel
-from mpnb._notebook.capture import Capture
 from mpnb._notebook.code import Code
+from mpnb._notebook.state.capture import Capture
 from mpnb._os.handles import Handle
 from mpnb._pickling import diagnose, failures
 from mpnb._runtime import outcomes

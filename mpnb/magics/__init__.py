@@ -24,7 +24,7 @@ def unload(ipython: InteractiveShell) -> None:
                 if manager.magics[kind].get(name) == magic:  # Another extension may have taken it.
                     del manager.magics[kind][name]
     from mpnb import default, widgets
-    from mpnb._notebook import preloading
+    from mpnb._notebook.surroundings import preloading
 
     preloading.stop_following()
     close_default_ranks()

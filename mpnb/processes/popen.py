@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpnb import _protocol as protocol
-from mpnb._notebook import environment
-from mpnb._notebook.capture import Capture
+from mpnb._notebook.state.capture import Capture
+from mpnb._notebook.surroundings import environment
 from mpnb._os import system
 from mpnb._os.handles import Handle
 from mpnb._pickling import diagnose

@@ -9,8 +9,8 @@ from typing import Any
 
 from mpnb import widgets
 from mpnb._compat import kernel, multiprocessing_internals
-from mpnb._notebook import capture
 from mpnb._notebook.code import name_of
+from mpnb._notebook.state import capture
 from mpnb._os import forkserver
 from mpnb._pickling import primitives  # noqa: F401
 from mpnb._protocol import Profile

@@ -16,10 +16,10 @@ import pytest
 import torch
 
 import mpnb
-from mpnb._notebook import capture, remembered, units
-from mpnb._notebook.changes import Baseline, checksum_on_device
-from mpnb._notebook.restore import Restored
-from mpnb._notebook.units import Unit
+from mpnb._notebook.detection.changes import Baseline, checksum_on_device
+from mpnb._notebook.state import capture, remembered, units
+from mpnb._notebook.state.restore import Restored
+from mpnb._notebook.state.units import Unit
 from mpnb._os import inherited, segments
 
 N = 5000

@@ -21,7 +21,7 @@ def extension(cell, kernel):
     (kernel.folder / "runs").write_text("")
     cell("%load_ext mpnb\ndef ask(_=0): return db.execute('select * from t').fetchone()[0]")
     yield
-    cell("import mpnb._notebook.everywhere as it\nit.registered.clear()")
+    cell("import mpnb._notebook.surroundings.everywhere as it\nit.registered.clear()")
 
 
 def test_every_kind_of_child_has_its_own(cell):

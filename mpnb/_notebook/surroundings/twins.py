@@ -4,14 +4,16 @@ import types
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpnb._notebook import generators, places, restore, values
-from mpnb._notebook.bulk import Bulk
-from mpnb._notebook.changes import Baseline
-from mpnb._notebook.immutables import is_immutable
-from mpnb._notebook.modules import Overlay
-from mpnb._notebook.restore import Restored
-from mpnb._notebook.training import Weights
-from mpnb._notebook.values import Author, Group
+from mpnb._notebook.detection import generators
+from mpnb._notebook.detection.bulk import Bulk
+from mpnb._notebook.detection.changes import Baseline
+from mpnb._notebook.detection.immutables import is_immutable
+from mpnb._notebook.detection.training import Weights
+from mpnb._notebook.state import restore
+from mpnb._notebook.state.restore import Restored
+from mpnb._notebook.surroundings import places, values
+from mpnb._notebook.surroundings.modules import Overlay
+from mpnb._notebook.surroundings.values import Author, Group
 from mpnb._pickling.definitions import EMPTY
 
 

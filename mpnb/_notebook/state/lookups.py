@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from mpnb._notebook import bulk
+from mpnb._notebook.detection import bulk
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import CodeNames
 from mpnb._pickling.encoder import ATOMS

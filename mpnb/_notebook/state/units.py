@@ -10,10 +10,10 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from mpnb._notebook import bulk
-from mpnb._notebook.bulk import Bulk, Source, Stored
-from mpnb._notebook.changes import StatePickler
-from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.detection import bulk
+from mpnb._notebook.detection.bulk import Bulk, Source, Stored
+from mpnb._notebook.detection.changes import StatePickler
+from mpnb._notebook.detection.immutables import is_immutable
 from mpnb._os import inherited
 from mpnb._pickling import definitions, regions
 from mpnb._pickling.encoder import Encoder, Packed, Travel

@@ -11,23 +11,22 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 
-from mpnb._notebook import (
+from mpnb._notebook.state import remembered, units
+from mpnb._notebook.surroundings import (
     everywhere,
     imports,
     module_sync,
     places,
     preloading,
-    remembered,
     setting_sync,
     settings,
     statements,
     twins,
-    units,
 )
-from mpnb._notebook.preloading import Imports
-from mpnb._notebook.preloading import imports_wanted as imports_wanted
-from mpnb._notebook.survey import Payload, Survey
-from mpnb._notebook.values import Author
+from mpnb._notebook.surroundings.preloading import Imports
+from mpnb._notebook.surroundings.preloading import imports_wanted as imports_wanted
+from mpnb._notebook.surroundings.survey import Payload, Survey
+from mpnb._notebook.surroundings.values import Author
 from mpnb._os.handles import Handle
 from mpnb._pickling.definitions import EMPTY
 

@@ -9,12 +9,12 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from mpnb._notebook import units
-from mpnb._notebook.bulk import Bulk
-from mpnb._notebook.changes import Baseline
-from mpnb._notebook.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Group, Key, Manifest
-from mpnb._notebook.surface import Surface
-from mpnb._notebook.training import Weights
+from mpnb._notebook.detection.bulk import Bulk
+from mpnb._notebook.detection.changes import Baseline
+from mpnb._notebook.detection.surface import Surface
+from mpnb._notebook.detection.training import Weights
+from mpnb._notebook.state import units
+from mpnb._notebook.state.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Group, Key, Manifest
 from mpnb._pickling import definitions, diagnose
 from mpnb._pickling.definitions import EMPTY, MAIN
 

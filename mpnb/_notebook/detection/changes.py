@@ -14,9 +14,9 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mpnb._notebook import bulk, generators
-from mpnb._notebook.bulk import Bulk
-from mpnb._notebook.immutables import is_immutable, is_immutable_kind
+from mpnb._notebook.detection import bulk, generators
+from mpnb._notebook.detection.bulk import Bulk
+from mpnb._notebook.detection.immutables import is_immutable, is_immutable_kind
 from mpnb._os.handles import view_of
 from mpnb._pickling import definitions, regions
 from mpnb._pickling.encoder import ATOMS, Encoder, Travel

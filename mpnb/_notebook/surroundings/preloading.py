@@ -5,7 +5,9 @@ import sys
 from typing import NamedTuple
 
 from mpnb._compat import kernel
-from mpnb._notebook import origins, remembered, statements
+from mpnb._notebook import origins
+from mpnb._notebook.state import remembered
+from mpnb._notebook.surroundings import statements
 from mpnb._os import forkserver, system
 from mpnb._pickling import definitions
 

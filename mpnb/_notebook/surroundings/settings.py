@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 from mpnb._compat import library_state, stdlib_internals, torch_state
-from mpnb._notebook import imports
+from mpnb._notebook.surroundings import imports
 from mpnb._pickling import definitions, operators
 from mpnb._pickling.definitions import EMPTY
 

@@ -6,11 +6,11 @@ import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-from mpnb._notebook import capture, restore
-from mpnb._notebook.manifest import GLOBAL, Key
-from mpnb._notebook.places import Path
-from mpnb._notebook.restore import Restored
-from mpnb._notebook.units import Unit
+from mpnb._notebook.state import capture, restore
+from mpnb._notebook.state.manifest import GLOBAL, Key
+from mpnb._notebook.state.restore import Restored
+from mpnb._notebook.state.units import Unit
+from mpnb._notebook.surroundings.places import Path
 from mpnb._os.handles import Handle
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY, MAIN

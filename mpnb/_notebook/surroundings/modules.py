@@ -12,13 +12,15 @@ import sys
 import types
 from typing import Any, NamedTuple
 
-from mpnb._notebook import everywhere, origins, places, remembered, values
-from mpnb._notebook.immutables import is_immutable
-from mpnb._notebook.imports import Origin
-from mpnb._notebook.places import Item, Path
-from mpnb._notebook.statements import Targets
-from mpnb._notebook.units import Home
-from mpnb._notebook.values import Value
+from mpnb._notebook import origins
+from mpnb._notebook.detection.immutables import is_immutable
+from mpnb._notebook.state import remembered
+from mpnb._notebook.state.units import Home
+from mpnb._notebook.surroundings import everywhere, places, values
+from mpnb._notebook.surroundings.imports import Origin
+from mpnb._notebook.surroundings.places import Item, Path
+from mpnb._notebook.surroundings.statements import Targets
+from mpnb._notebook.surroundings.values import Value
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY
 from mpnb._pickling.encoder import ATOMS

@@ -7,19 +7,19 @@ import types
 from typing import NamedTuple
 
 from mpnb._compat import stdlib_internals
-from mpnb._notebook import (
+from mpnb._notebook import origins
+from mpnb._notebook.state import units
+from mpnb._notebook.surroundings import (
     everywhere,
-    origins,
     places,
     setting_sync,
     settings,
     statements,
-    units,
     values,
 )
-from mpnb._notebook.modules import PackedModule, Watched
-from mpnb._notebook.setting_sync import Reading
-from mpnb._notebook.values import Group, PackedGroup
+from mpnb._notebook.surroundings.modules import PackedModule, Watched
+from mpnb._notebook.surroundings.setting_sync import Reading
+from mpnb._notebook.surroundings.values import Group, PackedGroup
 from mpnb._pickling import definitions
 
 Readings = dict[tuple[str, str], Reading]  # By library, and by the name of the setting.

@@ -14,13 +14,13 @@ import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from mpnb._notebook import attributes, lookups, remembered, units
-from mpnb._notebook.changes import Check
-from mpnb._notebook.manifest import ATTRIBUTE, FIXED, Group, Manifest, Skeleton
-from mpnb._notebook.manifest import GLOBAL as GLOBAL
-from mpnb._notebook.manifest import ROOT as ROOT
-from mpnb._notebook.manifest import Key as Key
-from mpnb._notebook.units import Unit as Unit
+from mpnb._notebook.detection.changes import Check
+from mpnb._notebook.state import attributes, lookups, remembered, units
+from mpnb._notebook.state.manifest import ATTRIBUTE, FIXED, Group, Manifest, Skeleton
+from mpnb._notebook.state.manifest import GLOBAL as GLOBAL
+from mpnb._notebook.state.manifest import ROOT as ROOT
+from mpnb._notebook.state.manifest import Key as Key
+from mpnb._notebook.state.units import Unit as Unit
 from mpnb._os.handles import BlockName, Handle
 from mpnb._pickling import definitions, diagnose
 from mpnb._pickling.definitions import EMPTY, MAIN

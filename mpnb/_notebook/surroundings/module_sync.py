@@ -9,12 +9,13 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from mpnb._notebook import imports, origins, places, twins, values
-from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook import origins
+from mpnb._notebook.detection.immutables import is_immutable
 from mpnb._notebook.missing import Missing
-from mpnb._notebook.modules import Overlay, PackedModule, Stranded
-from mpnb._notebook.places import Path
-from mpnb._notebook.values import Author
+from mpnb._notebook.surroundings import imports, places, twins, values
+from mpnb._notebook.surroundings.modules import Overlay, PackedModule, Stranded
+from mpnb._notebook.surroundings.places import Path
+from mpnb._notebook.surroundings.values import Author
 from mpnb._pickling import definitions, diagnose
 from mpnb._pickling.definitions import EMPTY
 

@@ -15,9 +15,11 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from mpnb._notebook import capture, origins, places, units
-from mpnb._notebook.changes import Baseline, Check
-from mpnb._notebook.units import Unit, Wire
+from mpnb._notebook import origins
+from mpnb._notebook.detection.changes import Baseline, Check
+from mpnb._notebook.state import capture, units
+from mpnb._notebook.state.units import Unit, Wire
+from mpnb._notebook.surroundings import places
 from mpnb._os.handles import Handle
 from mpnb._pickling import definitions, diagnose, encoder
 from mpnb._pickling.encoder import ATOMS

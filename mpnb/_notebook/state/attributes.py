@@ -6,8 +6,8 @@ import operator
 import types
 from typing import Any
 
-from mpnb._notebook.changes import Check, unchanged
-from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.detection.changes import Check, unchanged
+from mpnb._notebook.detection.immutables import is_immutable
 from mpnb._pickling import definitions
 
 _DEFAULTS = "__defaults__", "__kwdefaults__"

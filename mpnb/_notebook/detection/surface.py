@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from mpnb._notebook import bulk
-from mpnb._notebook.changes import Baseline
-from mpnb._notebook.immutables import is_immutable
+from mpnb._notebook.detection import bulk
+from mpnb._notebook.detection.changes import Baseline
+from mpnb._notebook.detection.immutables import is_immutable
 from mpnb._pickling import definitions
 from mpnb._pickling.encoder import ATOMS
 

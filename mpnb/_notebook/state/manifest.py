@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from mpnb._notebook.units import Wire
+from mpnb._notebook.state.units import Wire
 from mpnb._pickling import definitions
 
 GLOBAL, ATTRIBUTE = "global", "attribute"

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Iterator, Set
 from typing import Any
 
-from mpnb._notebook.immutables import is_immutable_kind
+from mpnb._notebook.detection.immutables import is_immutable_kind
 from mpnb._os import segments
 from mpnb._os.handles import Block, Handle
 from mpnb._pickling import classes

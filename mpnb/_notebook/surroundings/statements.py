@@ -14,8 +14,8 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 
 from mpnb._compat import kernel
-from mpnb._notebook import places
-from mpnb._notebook.places import Item, Path
+from mpnb._notebook.surroundings import places
+from mpnb._notebook.surroundings.places import Item, Path
 from mpnb._pickling import definitions
 
 Targets = dict[Path, bool]  # True if the place is assigned; False if it is changed in place.

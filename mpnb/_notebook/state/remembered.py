@@ -5,7 +5,7 @@ import os
 import threading
 from typing import Any
 
-from mpnb._notebook.units import Home, Unit
+from mpnb._notebook.state.units import Home, Unit
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY
 

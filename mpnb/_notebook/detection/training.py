@@ -4,7 +4,7 @@ import contextlib
 import sys
 from typing import Any, NamedTuple
 
-from mpnb._notebook.changes import Baseline
+from mpnb._notebook.detection.changes import Baseline
 
 
 class Weights:

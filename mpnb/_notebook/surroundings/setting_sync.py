@@ -10,10 +10,10 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from mpnb._notebook import imports, places, settings, values
-from mpnb._notebook.restore import Restored
-from mpnb._notebook.settings import Setting
-from mpnb._notebook.values import Author, Group, PackedGroup, Value
+from mpnb._notebook.state.restore import Restored
+from mpnb._notebook.surroundings import imports, places, settings, values
+from mpnb._notebook.surroundings.settings import Setting
+from mpnb._notebook.surroundings.values import Author, Group, PackedGroup, Value
 from mpnb._pickling import diagnose
 from mpnb._pickling.definitions import EMPTY
 from mpnb._pickling.encoder import ATOMS

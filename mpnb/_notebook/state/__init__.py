@@ -1,0 +1,1 @@
+"""The definitions and globals that a function uses: captured here, and restored in a child."""

@@ -1,0 +1,1 @@
+"""What every call brings, whatever its function: imports, settings and the values of modules."""

@@ -18,7 +18,8 @@ def lost_training(name: str) -> str:
 def changed_late(name: str) -> str:
     return (
         f"A task changed its worker's copy of {name} partway through, so other items of its batch "
-        "may have seen that; the notebook's is unchanged. Use `copy.deepcopy` in the task."
+        "may have seen that; the notebook's is unchanged. Use `copy.deepcopy` in the task for "
+        "independent items, or `mpnb.share` to work on it together."
     )
 
 

@@ -41,4 +41,6 @@ def deliver(
     if name is not None:
         shell.user_ns[name] = results
         return None
+    if isinstance(results, list) and results and all(each is None for each in results):
+        return None  # As IPython shows nothing for a cell that ends in `train()`.
     return results if cell is None or cell.has_result else None

@@ -24,6 +24,8 @@ def shell(kernel):
         ("x in []", "x", "[]"),
         ("x in [2]", "def f(n): return n and x + f(n - 1)\n[f(n) for n in (1, 3)]", "[[2, 6]]"),
         ("x in [1]", "x;", None),
+        ("x in [1, 2]", "print(x)", None),
+        ("x in [0, 2]", "x or None", "[None, 2]"),
         ("x in [1]", "y: int = x", None),
     ],
 )

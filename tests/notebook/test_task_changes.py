@@ -215,6 +215,7 @@ def test_a_change_first_found_late_is_named(one, function):
         pool.map({function}, range(9), 3)
     """)
     assert "`weights`" in said(run) and "partway" in said(run)
+    assert "deepcopy" in said(run) and "mpnb.share" in said(run)  # It may be an output to fill.
 
 
 @pytest.mark.parametrize("size", [1, 5000])

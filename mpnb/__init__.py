@@ -83,7 +83,7 @@ if TYPE_CHECKING:
     from mpnb.sharing import share as share
     from mpnb.training import hogwild as hogwild
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "mpnb._checkpoint.folder": ["Checkpoint"],

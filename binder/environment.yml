@@ -11,7 +11,9 @@ dependencies:
   - jupyterlab>=4.2
   - matplotlib-base>=3.8
   - numpy>=2.0
+  - pandas>=2.2
   - pip
   - psutil>=5.9
+  - python-xxhash>=3.4
   - scikit-learn>=1.4
   - threadpoolctl>=3.5

@@ -7,6 +7,7 @@ import json
 import re
 import subprocess
 import sys
+import tomllib
 
 import nbformat
 import pytest
@@ -23,6 +24,8 @@ CLAIMS = {
         "len(nets) == 20 and all(type(net) is Net for net in nets)",
         "accuracy(nets[best], test) > 0.93",
         "scores[:, 2].min() > scores[:, 0].max()",  # The learning rate matters more than width.
+        "list(table.state) == ['restored'] * 15 + ['done'] * 5",
+        "table.accuracy.tolist() == scores.flatten().tolist()",
     ],
     "02_pool": [
         "{'slow', 'quick'} < set(arrivals) and ValueError in map(type, arrivals)",
@@ -45,6 +48,7 @@ CLAIMS = {
         "under_fork.split() == ['[9]', '[9]']",
         "'HUNG' in after_fork and 'released' in after_fork and 'got it' not in after_fork",
         "(before, after) == ([9], ['the new version'])",
+        "unchanged == after",
         "'got it' in run(mended)",
     ],
     "04_tensors_and_queues": [
@@ -69,6 +73,8 @@ CLAIMS = {
         "distance(parallel, single) < 1e-9 and distance(by_hand, single) < 1e-9",
         "distance(model, single) > 0.1 and held_out > 0.75",
         "batch_norm_gap > 1e-3",
+        "distance(in_pieces, single) < 1e-9",
+        "rates == [0.3] * 4 + [0.03]",
     ],
     "07_hogwild": [
         "all(accuracy(run.model) > 0.9 for run in digit_runs)",
@@ -86,28 +92,57 @@ CLAIMS = {
         "max(made) < counted <= sum(made)",
         "not other_optimizer.state",
     ],
+    "09_when_things_go_wrong": [
+        "[type(each) for each in counts] == [int, int, int, IndexError, int]",
+        "'in count_steps' in where and job.partial() == {1: 2, 2: 4}",
+        "log == [] and not powers.any() and shared.tolist() == returned == [1, 2, 4, 8]",
+        "[type(each) for each in fitted] == [str, mpnb.WorkerDied, str, str, str]",
+        "isinstance(overnight[0], mpnb.TaskTimeout) and overnight[1:] == [2, 4]",
+    ],
 }
+# The errors of the cells that are tagged to raise, which nbclient and Run All go past.
+ERRORS = {
+    "06_spawn_and_ddp": ["ProcessRaisedException"],
+    "09_when_things_go_wrong": ["IndexError"],
+}
+# A word from each line in red. These notebooks lose writes on purpose.
+NOTICES = {
+    "04_tensors_and_queues": ["visits"],
+    "09_when_things_go_wrong": ["`log`", "`powers`"],
+}
+PRINTED = {"09_when_things_go_wrong": ["(32, tensor([64]))", "torch.Size([3])"]}  # By %debug.
 
 
 @pytest.mark.timeout(PATIENCE)
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_a_notebook_runs_and_its_claims_hold(path, fresh_kernel):
-    code = _sources(path, "code")
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
     solutions = SOLUTION.findall("".join(_sources(path, "markdown")))
     assert solutions
 
-    ran = [fresh_kernel.run(source, timeout=PATIENCE) for source in code + solutions]
+    ran = [
+        fresh_kernel.run(
+            cell.source,
+            check="raises-exception" not in cell.metadata.get("tags", []),
+            timeout=PATIENCE,
+        )
+        for cell in cells + [nbformat.v4.new_code_cell(source) for source in solutions]
+    ]
+    assert [cell.error for cell in ran if cell.error] == ERRORS.get(path.stem, [])
     assert any("image/png" in data for cell in ran for data in cell.displays + _results(cell))
     # Nothing in red, apart from the note that matplotlib prints at its first ever start.
     noise = "".join(cell.stderr for cell in ran).splitlines()
     noise = [line for line in noise if "font cache" not in line]
-    if path.stem == "04_tensors_and_queues":  # It loses a write on purpose.
-        assert "visits" in noise.pop(0)
-    assert noise == []
+    notices = NOTICES.get(path.stem, [])
+    assert len(noise) == len(notices), noise
+    assert all(any(word in line for line in noise) for word in notices), noise
+    printed = "".join(cell.stdout for cell in ran)
+    assert all(text in printed for text in PRINTED.get(path.stem, [])), printed
     untrue = [
         claim for claim in CLAIMS[path.stem] if fresh_kernel.run(f"bool({claim})").result != "True"
     ]
-    assert not untrue, "".join(cell.stdout for cell in ran)
+    assert not untrue, printed
+    assert {file.name for file in fresh_kernel.folder.iterdir()} <= {".ipython"}  # No litter.
 
 
 def test_the_start_methods_notebook_survives_its_time_limit(fresh_kernel):
@@ -159,6 +194,15 @@ def test_make_lab_serves_every_file_that_a_notebook_links_to(tmp_path):
     assert opened == "notebooks/01_quickstart.ipynb"
     targets = {(path.parent / link).resolve() for path in NOTEBOOKS for link in _links(path)}
     assert [target for target in targets if not target.is_relative_to(served)] == []
+
+
+def test_binder_has_all_that_the_package_and_the_notebooks_need():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = project["dependencies"] + project["optional-dependencies"]["notebooks"]
+    renamed = {"torch": "pytorch-cpu", "matplotlib": "matplotlib-base", "xxhash": "python-xxhash"}
+    names = [re.match(r"[\w-]+", each)[0] for each in needed]
+    listed = re.findall(r"- ([\w-]+)", (ROOT / "binder/environment.yml").read_text())
+    assert [name for name in names if renamed.get(name, name) not in listed] == []
 
 
 def test_every_notebook_has_claims():

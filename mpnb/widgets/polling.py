@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Protocol
 
 INTERVAL = 0.2
-MAX_SLOWDOWN = 20
+MAX_SLOWDOWN = 50
 
 log = logging.getLogger("mpnb")
 

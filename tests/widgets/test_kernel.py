@@ -277,7 +277,7 @@ def test_the_view_of_a_large_sweep_costs_little(notebook):
         result = pool.map_async(fit, range(1000))
     """)
     wait_for_live(notebook, cell, "999 / 1,000")
-    share = notebook.run("before = spent(); time.sleep(8); (spent() - before) / 8").result
+    share = notebook.run("before = spent(); time.sleep(12); (spent() - before) / 12").result
     assert float(share) < 0.02
 
 

@@ -167,7 +167,7 @@ def test_names_last_until_the_notebook_changes_them(kernel):
 
 
 def test_output_names_its_ranks(kernel):
-    cell = kernel.run("%%ranks\nprint('same')\nprint('own', rank)\nprint('end')")
+    cell = kernel.run("%%ranks\ndist.barrier()\nprint('same')\nprint('own', rank)\nprint('end')")
     first, *own, last = cell.stdout.splitlines()
     assert (first, last) == ("[ranks 0-1] same", "[ranks 0-1] end")
     assert sorted(own) == ["[rank 0] own 0", "[rank 1] own 1"]
@@ -175,7 +175,7 @@ def test_output_names_its_ranks(kernel):
 
 
 def test_a_display_shows_once_and_a_flood_keeps_its_end(kernel):
-    shown = kernel.run("%%ranks\ndisplay('same')").displays
+    shown = kernel.run("%%ranks\ndist.barrier()\ndisplay('same')").displays
     assert [each["text/plain"] for each in shown].count("'same'") == 1
     flood = kernel.run("%%ranks 1\nfor n in range(6000): print(n)")
     assert flood.stdout.endswith("[rank 1] 5999\n") and "left out" in flood.stderr

@@ -6,7 +6,6 @@
 import ast
 import functools
 import re
-from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -14,6 +13,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 from IPython.display import display
+from IPython.utils.process import arg_split  # type: ignore[attr-defined]
+from IPython.utils.text import DollarFormatter
 
 import mpnb  # Its names load on first use, which keeps `%load_ext` quick.
 from mpnb._compat import kernel
@@ -137,7 +138,11 @@ class MpnbMagics(Magics):
             net = train(width, lr)
             accuracy(net)
         """
-        target, iterable, options = _parse_pmap(line)
+        target, iterable, rest = _parse_pmap(line)
+        # Only the options are expanded, since braces in the loop are Python's own.
+        expand, variables = DollarFormatter().vformat, self.shell.user_ns
+        words = [expand(word.strip("'\""), (), variables) for word in arg_split(rest)]
+        options = self.pmap.parser.parse_args(words)
         # As parameters, the names head the columns of the table of items.
         names = target.removeprefix("(").removesuffix(")").split(", ")
         plain = all(map(str.isidentifier, names)) and len(set(names)) == len(names)
@@ -146,8 +151,7 @@ class MpnbMagics(Magics):
             self.shell, f"%%pmap {line}", body, parameter=parameter, prelude=prelude
         )
         items, pool, star = evaluate(self.shell, iterable), mpnb.default_pool(), "," in parameter
-        folder = options.checkpoint and self.shell.var_expand(options.checkpoint.strip("'\""))
-        keywords = {"seed": options.seed, "checkpoint": folder}
+        keywords = {"seed": options.seed, "checkpoint": options.checkpoint}
         if options.background:
             start = pool.starmap_async if star else pool.map_async
             return deliver(self.shell, start(cell.function, items, **keywords), options.out)
@@ -192,7 +196,7 @@ class MpnbMagics(Magics):
 
 
 @functools.lru_cache(32)
-def _parse_pmap(line: str) -> tuple[str, str, Namespace]:
+def _parse_pmap(line: str) -> tuple[str, str, str]:
     """Part `x in xs --out ys` into the target, the iterable and the options.
 
     Python would read `xs --background` as arithmetic, so the shortest valid loop wins.
@@ -204,6 +208,5 @@ def _parse_pmap(line: str) -> tuple[str, str, Namespace]:
         except SyntaxError:
             continue
         assert isinstance(loop, ast.For)
-        options = parse_argstring(MpnbMagics.pmap, line[end:])
-        return ast.unparse(loop.target), ast.unparse(loop.iter), options
+        return ast.unparse(loop.target), ast.unparse(loop.iter), line[end:]
     raise UsageError(f"Expected `%%pmap x in xs [--out NAME] [--background]`, not `%%pmap {line}`.")

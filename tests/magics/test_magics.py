@@ -192,6 +192,14 @@ def test_only_a_semicolon_in_the_code_hides_the_result(shell, ending, result):
     assert shell.run(f"%%pmap x in [1]\n{ending}").result == result
 
 
+def test_the_options_of_pmap_take_variables(shell):
+    shell.run("import random; lucky, target = 7, 'draws'")
+    shell.run("%%pmap x in {1, 2} --seed {lucky} --out {target}\nrandom.random()")
+    again = shell.run("%%pmap x in {1, 2} --seed 7\nrandom.random()")
+    assert again.result == shell.run("draws").result
+    assert shell.run("%%pmap x in [1] --checkpoint {unknown}\nx", check=False).error == "NameError"
+
+
 def test_a_job_is_named_after_its_magic(shell):
     shell.run("%%pmap a, b in [(1, 2)]\na + b")
     name = shell.run("print(mpnb.default_pool().status().jobs[-1].name)").stdout

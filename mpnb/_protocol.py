@@ -92,7 +92,7 @@ class RunBatch(NamedTuple):
     any_packed: bool
     extras: dict[int, bytes]
     commons: dict[int, PackedItem]
-    record_class: PackedItem | None  # If given, each item is the `__dict__` of an instance of it.
+    dataclass_type: PackedItem | None  # If given, each item is the `__dict__` of an instance of it.
     seeds: Sequence[tuple[int, ...]] | None  # One for each item.
     chunksize: int | None  # Each chunk is delivered before the next begins.
     is_tiny: bool  # Items are expected to take less time than a look at the clock is worth.

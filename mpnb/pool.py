@@ -293,6 +293,7 @@ class Pool:
         self.join()
 
     def _draw_seed(self) -> int:
+        """joblib's backend overrides this."""
         return draw_seed()
 
     def __reduce__(self) -> Any:

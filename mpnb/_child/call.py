@@ -12,7 +12,7 @@ from mpnb._os import record
 from mpnb._os.handles import Handle
 from mpnb._pickling import common_parts, diagnose, regions, writeback
 from mpnb._pickling.encoder import Encoder
-from mpnb._pickling.plain import records_from
+from mpnb._pickling.plain import dataclasses_from
 from mpnb._protocol import Notice, PackedItem, RunBatch
 
 
@@ -23,7 +23,7 @@ class Common:
         self.arrivals: list[regions.Arrival] = []
         self.copy = Reused(self._load, "an argument that all items hold")
         self._wire = wire
-        self._handles = handles
+        self._handles = handles  # Each new copy is mapped from them.
 
     def _load(self) -> Any:
         parts, self.arrivals = _unpack(self._wire)
@@ -57,11 +57,11 @@ class Call:
         self._common: tuple[int, Common] | None = None
         self._was_seeded = False
 
-    def with_records(self, batch: RunBatch, handles: Sequence[Handle]) -> RunBatch:
-        if batch.record_class is None:
+    def with_dataclasses(self, batch: RunBatch, handles: Sequence[Handle]) -> RunBatch:
+        if batch.dataclass_type is None:
             return batch
-        kind, _, _ = self._load(batch.record_class, batch, handles)
-        return batch._replace(items=records_from(kind, batch.items))
+        kind, _, _ = self._load(batch.dataclass_type, batch, handles)
+        return batch._replace(items=dataclasses_from(kind, batch.items))
 
     def runner(self, batch: RunBatch, handles: Sequence[Handle]) -> tuple[Callable[..., Any], bool]:
         """What to call on each item, and whether to spread the item over its arguments."""

@@ -97,7 +97,7 @@ class _Worker:
         call: Call | BaseException
         try:
             call = self._load_call()
-            batch = call.with_records(batch, handles)
+            batch = call.with_dataclasses(batch, handles)
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -70,7 +70,7 @@ def all_plain(values: Sequence[Any]) -> bool:
     return False
 
 
-def fields_of_records(values: Sequence[Any]) -> list[dict[str, Any]] | None:
+def fields_of_dataclasses(values: Sequence[Any]) -> list[dict[str, Any]] | None:
     """The attributes of instances of one dataclass, if those are all that a pickle would hold."""
     kind = type(values[0]) if isinstance(values, list) and values else None
     if kind is None or not dataclasses.is_dataclass(kind) or len(_kinds(values)) > 1:
@@ -82,11 +82,11 @@ def fields_of_records(values: Sequence[Any]) -> list[dict[str, Any]] | None:
     return fields if all_plain(fields) else None
 
 
-def records_from(kind: type, fields: Sequence[dict[str, Any]]) -> list[Any]:
-    records: list[Any] = list(map(object.__new__, itertools.repeat(kind, len(fields))))
-    for record, attributes in zip(records, fields, strict=True):
-        object.__setattr__(record, "__dict__", attributes)
-    return records
+def dataclasses_from(kind: type, fields: Sequence[dict[str, Any]]) -> list[Any]:
+    instances: list[Any] = list(map(object.__new__, itertools.repeat(kind, len(fields))))
+    for instance, attributes in zip(instances, fields, strict=True):
+        object.__setattr__(instance, "__dict__", attributes)
+    return instances
 
 
 def _kinds(values: Sequence[Any]) -> set[type]:

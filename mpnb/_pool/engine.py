@@ -115,10 +115,12 @@ class Engine:
     def cancel_all(self, why: str = "was cancelled") -> None:
         self._stop_all(lambda job: CancelledError(f"the job of `{job.record.name}` {why}"), True)
 
-    def _stop_all(self, error_for: Callable[[Job], BaseException], kill: bool) -> None:
+    def _stop_all(
+        self, error_for: Callable[[Job], BaseException], kill: bool, summary: str = ""
+    ) -> None:
         jobs = list(self.jobs)
         for job in jobs:  # All are stopped before any worker is given more.
-            job.stop(error_for(job), kill)
+            job.stop(error_for(job), kill, summary)
         for job in jobs:
             self.settle(job)
 
@@ -184,12 +186,12 @@ class Engine:
             if worker.job and worker.job not in self.jobs and worker.job is not self.applies:
                 worker.end_call()
 
-    def cannot_start(self, error: BaseException) -> None:
+    def cannot_start(self, error: BaseException, summary: str = "") -> None:
         """Fail the waiting work once, and start no more workers until the next call."""
         if not self.scheduler.paused:
             self.scheduler.pause()
             self.start_error = None if any(not job.stopped for job in self.jobs) else error
-            self._stop_all(lambda job: error, kill=False)
+            self._stop_all(lambda job: error, False, summary)
             self.changed.wake()
 
     # Housekeeping.

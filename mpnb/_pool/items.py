@@ -152,14 +152,14 @@ class Shipment(NamedTuple):
     handles: list[Handle]
 
 
-def ship(items: Sequence[Any], any_packed: bool, record_class: Item | None) -> Shipment:
+def ship(items: Sequence[Any], any_packed: bool, dataclass_type: Item | None) -> Shipment:
     """The wire form of items that are each plain or packed."""
     packed = [item for item in items if type(item) is Item] if any_packed else []
-    if not (packed or record_class):
+    if not (packed or dataclass_type):
         return Shipment(items, False, {}, {}, [])
     wires = [item.wire if type(item) is Item else item for item in items] if packed else items
     commons = {item.wire.common: item.common for item in packed if item.wire.common and item.common}
-    packed += [record_class] if record_class else commons.values()
+    packed += [dataclass_type] if dataclass_type else commons.values()
     extras = {item.extra.id: item.extra for item in packed if item.extra}
     holders: list[Item | Extra] = [*packed, *extras.values()]
     return Shipment(

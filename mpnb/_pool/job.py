@@ -4,6 +4,11 @@
     sink <--values and errors-- lane (unpickles) <--outcomes--'
 
 `map`, `imap` and a run of `apply` calls differ only in their source and their sink.
+
+A job *is over* once no item is waiting, running or in its lane, and none is expected. The engine
+then has it `conclude`. It may be `stopped` sooner: no more items start, and the sink gets the
+`error`, which for a failed item is known only once the lane has unpickled it. A run of `apply`
+calls expects nothing, so it is over whenever it is idle, and the next call admits it again.
 """
 
 import functools
@@ -25,16 +30,14 @@ from mpnb._pool.scheduler import Scheduler
 from mpnb._pool.work import Work
 from mpnb._protocol import Results, Style
 from mpnb._runtime import driver, stacks
-from mpnb._runtime.arguments import Call
+from mpnb._runtime.arguments import Arguments
 from mpnb._runtime.lanes import Lane
 from mpnb._runtime.ledger import JobRecord, Ledger, Run
 from mpnb._runtime.route import Route
-from mpnb._runtime.supervisor import Supervisor
+from mpnb._runtime.supervisor import INTERRUPT_SECONDS, Supervisor
 from mpnb._runtime.waiting import Waiters, can_wait
 from mpnb.errors import CancelledError, WriteConflict
 from mpnb.status import Status
-
-_INTERRUPT_SECONDS = 0.6  # For finished items to arrive. The prompt must be back within a second.
 
 
 class Sink(Protocol):
@@ -54,7 +57,7 @@ class Sink(Protocol):
         """In the job's lane: what to accept for a task that wrote to its tensor arguments."""
 
 
-class Host(Protocol):
+class Engine(Protocol):
     """The pool's engine, as a job sees it."""
 
     scheduler: Scheduler
@@ -76,7 +79,7 @@ class Job(Work):
 
     def __init__(
         self,
-        host: Host,
+        engine: Engine,
         packer: Packer,
         style: Style,
         options: Options,
@@ -85,7 +88,7 @@ class Job(Work):
         sink: Sink,
     ) -> None:
         super().__init__(options.chunksize, options.timeout, options.retries)
-        self.host, self.packer, self.code = host, packer, packer.code
+        self.engine, self.packer, self.code = engine, packer, packer.code
         self.style, self.options = style, options
         self.record, self.route, self.sink = record, route, sink
         self.driver = driver.current()
@@ -96,8 +99,8 @@ class Job(Work):
         self.result_bytes = 0  # Of a recent item.
         # The source's side. It may write these in any thread, and then has `feed` called.
         self.items = Backlog()
-        self.record_class: Item | None = None  # If the items stand for instances of a dataclass.
-        self.is_complete = False  # No more items are sure to come.
+        self.dataclass_type: Item | None = None  # If the items stand for instances of a dataclass.
+        self.has_all_items = False  # No more items are sure to come.
         self.source_error: BaseException | None = None  # Raised after the last item.
         self._length: int | None = None  # Known once `feed` has seen that it is complete.
         self._lane = Lane("mpnb-results")
@@ -113,16 +116,18 @@ class Job(Work):
         finally:
             self.driver.call(self.cancel)
         if can_wait():
-            self.changed.wait_until(lambda: self.stopped and self.is_idle(), _INTERRUPT_SECONDS)
+            self.changed.wait_until(lambda: self.stopped and self.is_idle(), INTERRUPT_SECONDS)
 
     def explain_interrupt(self) -> None:
-        stacks.explain_interrupt(self.host.supervisor.running(), self.record)
+        stacks.explain_interrupt(self.engine.supervisor.running(), self.record)
 
     def label(self, index: int) -> str:
         label = next(iter(self.items.labels(index, index + 1)), None)
         if self.style != "apply":
             return diagnose.short_repr(label)
-        args, kwargs = label if type(label) is Call else (label if type(label) is tuple else (), {})
+        args, kwargs = (
+            label if type(label) is Arguments else (label if type(label) is tuple else (), {})
+        )
         parts = [*map(diagnose.short_repr, args[:8])]
         parts += [f"{name}={diagnose.short_repr(value)}" for name, value in kwargs.items()]
         return ", ".join(parts)[:200]
@@ -141,10 +146,10 @@ class Job(Work):
 
     def feed(self) -> None:
         """Hand the scheduler what the source has added."""
-        is_complete, total = self.is_complete, len(self.items)
-        if not is_complete or self.source_error is not None:  # An error ends its chunk too.
+        has_all_items, total = self.has_all_items, len(self.items)
+        if not has_all_items or self.source_error is not None:  # An error ends its chunk too.
             total -= total % (self.chunksize or 1)
-        if is_complete:
+        if has_all_items:
             self._length = total
             self.record.total = self.record.total if self.stopped else total
         if self.error is not None:
@@ -154,13 +159,13 @@ class Job(Work):
                 self.record.add_arguments(self.fed, self.items.labels(self.fed, recorded))
             if self.sweep:
                 self._restore(self.sweep, total)
-            self.host.scheduler.feed(self, total)
-        self.host.settle(self)
+            self.engine.scheduler.feed(self, total)
+        self.engine.settle(self)
 
     def _restore(self, sweep: Sweep, total: int) -> None:
         """The scheduler never hears of the items that the checkpoint has."""
         for run in sweep.take_restored(total):
-            self.host.scheduler.feed(self, run[0].index)
+            self.engine.scheduler.feed(self, run[0].index)
             self.fed += len(run)
             self.result_bytes = sweep.entry_bytes
             for each in run:
@@ -182,12 +187,13 @@ class Job(Work):
             self._take(run.first, results.outcomes, {})
             return
         if self.sink.stops_on_error and len(results.failed) > len(retried):
-            self.host.scheduler.cancel(self, time.monotonic(), kill=False)
+            self.engine.scheduler.cancel(self, time.monotonic(), kill=False)
         with_writes = self.sweep.refuse_writes if self.sweep else self.sink.with_writes
         opener = Opener(self.items.get(run.first, run.stop), self.describe, with_writes)
-        worker, arrived = self.sweep and self.host.identity(run.worker), time.monotonic()
+        worker, arrived = self.sweep and self.engine.identity(run.worker), time.monotonic()
 
         def open_all(held: Sequence[Handle] = handles) -> Callable[[], None]:
+            """The outcomes name descriptors, which stay open only while `held` lives."""
             errors = opener.open(run.first, results.outcomes, retried, by)
             problem = self._store(run, results.outcomes, errors, worker, arrived)
             return functools.partial(self._take, run.first, results.outcomes, errors, problem)
@@ -215,7 +221,7 @@ class Job(Work):
         """Fail an item with `make_error(description)`, which runs the user's `repr`."""
         self.record.add_run(run)
         if self.sink.stops_on_error:
-            self.host.scheduler.cancel(self, time.monotonic(), kill=False)
+            self.engine.scheduler.cancel(self, time.monotonic(), kill=False)
 
         def fail() -> Callable[[], None]:
             errors: Errors = {run.first: Failed.by(make_error(self.describe(run.first)))}
@@ -223,24 +229,26 @@ class Job(Work):
 
         self._offload(lane, fail)
 
-    def _offload(self, lane: Lane, work: Callable[..., Callable[[], None]], *args: Any) -> None:
-        """Run `work(*args)` in a lane, and what it returns back in the driver's thread."""
+    def _offload(self, lane: Lane, work: Callable[[], Callable[[], None]]) -> None:
+        """Run `work` in a lane, and what it returns back in the driver's thread."""
 
         def step() -> None:
             try:
-                self.driver.call(self._return_from_lane, work(*args))
+                self.driver.call(self._return_from_lane, work())
             except BaseException as error:
-                self.driver.call(self.host.crashed, error)
+                self.driver.call(self.engine.crashed, error)
 
-        self._in_lane += 1
-        self.is_held = self._in_lane > 2 * self.host.scheduler.size + 2
+        self._count_in_lane(1)
         lane.add(step)
 
+    def _count_in_lane(self, change: int) -> None:
+        self._in_lane += change
+        self.is_held = self._in_lane > 2 * self.engine.scheduler.size + 2
+
     def _return_from_lane(self, then: Callable[[], None]) -> None:
-        self._in_lane -= 1
-        self.is_held = self._in_lane > 2 * self.host.scheduler.size + 2
+        self._count_in_lane(-1)
         then()
-        self.host.settle(self)
+        self.engine.settle(self)
 
     def _take(
         self, first: int, values: list[Any], errors: Errors, problem: Exception | None = None
@@ -251,8 +259,7 @@ class Job(Work):
         for index, (_, summary) in failed.items():
             self.record.add_error(index, summary)
         if self.is_idle() and not self.expects_items():
-            self.host.ledger.close(self.record)  # Before a caller can wake up and look at it.
-            self.route.finish()
+            self._close_record()  # Before a caller can wake up and look at it.
         if isinstance(problem, Refused):  # Then an iterator must not yield these.
             self.stop(problem, kill=False)
         start = first
@@ -274,17 +281,16 @@ class Job(Work):
 
     # Its end.
 
-    def stop(self, error: BaseException, kill: bool) -> None:
+    def stop(self, error: BaseException, kill: bool, summary: str = "") -> None:
         """Drop the items not yet started, and with `kill` the running ones too."""
-        self.host.scheduler.cancel(self, time.monotonic(), kill=kill)
+        self.engine.scheduler.cancel(self, time.monotonic(), kill=kill)
         if self.error is None:
             self.error = error
             self.record.cancelled = isinstance(error, CancelledError)
             if not (self.record.cancelled or self.record.failed):
-                self.record.error = diagnose.summarize(error)
-            self.host.ledger.close(self.record)
+                self.record.error = summary or diagnose.summarize(error)
+            self._close_record()
             self.record.draining = not (kill or self.is_idle())
-            self.route.finish()
             self.sink.end(error)
             self.changed.wake()
 
@@ -294,19 +300,19 @@ class Job(Work):
         if was_running or self.batches:
             self.stop(CancelledError(f"the job of `{self.record.name}` {why}"), kill)
         self.stopped = True
-        self.host.settle(self)
+        self.engine.settle(self)
         return was_running
 
     def cancel_item(self, index: int, even_running: bool) -> bool:
         self.feed()
         if even_running:
-            self.host.scheduler.cancel_item(self, index, time.monotonic())
-        elif not self.host.scheduler.withdraw(self, index):
+            self.engine.scheduler.cancel_item(self, index, time.monotonic())
+        elif not self.engine.scheduler.withdraw(self, index):
             return False
         self.record.cancelled = True
         self.items.clear(index, index + 1)
         self.sink.reject(index, CancelledError(f"the call to `{self.record.name}` was cancelled"))
-        self.host.settle(self)
+        self.engine.settle(self)
         return True
 
     def is_over(self) -> bool:
@@ -316,14 +322,17 @@ class Job(Work):
         """Once it is over: copy its tasks' writes back, and end the sink. False if not yet."""
         writes, self.sink.writes = self.sink.writes, None
         if writes and self.error is None:
-            self._offload(self._lane, self._copy_back, writes)
+            self._offload(self._lane, functools.partial(self._copy_back, writes))
             return False
-        self.host.ledger.close(self.record)
-        self.route.finish()
+        self._close_record()
         if self.error is None:
             self.sink.end(self.source_error)
         self.changed.wake()
         return True
+
+    def _close_record(self) -> None:
+        self.engine.ledger.close(self.record)
+        self.route.finish()
 
     def _copy_back(self, writes: Writes) -> Callable[[], None]:
         try:
@@ -333,4 +342,4 @@ class Job(Work):
         return lambda: None
 
     def crashed(self, error: BaseException) -> None:
-        self.host.crashed(error)
+        self.engine.crashed(error)

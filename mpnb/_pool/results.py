@@ -48,12 +48,12 @@ class AsyncResult(Generic[T]):
     def __init__(
         self, job: Job, runner: Callbacks, callback: Callback, error_callback: Callback
     ) -> None:
-        for each in (callback, error_callback) if callback is not error_callback else ():
+        for each in callback, error_callback:
             if each is not None and not callable(each):
                 raise TypeError(f"a callback must be callable, not {each!r}")
         self._job: Job | None = job  # Until it ends; a job holds much memory.
         self._route, self._record = job.route, job.record
-        self._host = weakref.ref(job.host)
+        self._host = weakref.ref(job.engine)
         self._runner = runner
         self._callbacks = error_callback, callback
         self._waiters = Waiters()

@@ -12,7 +12,7 @@ from typing import Protocol
 
 from mpnb._pool.work import Batch, Loss, Slot, State, Work
 
-GRACE_SECONDS = 0.05  # For a cancelled batch to deliver its finished items.
+DELIVERY_SECONDS = 0.05  # For a cancelled batch to deliver its finished items.
 MAX_BATCH = 1 << 15  # More would not fit a socket, and workers would wait while it was pickled.
 MAX_FALSE_STARTS = 3
 
@@ -240,7 +240,7 @@ class Scheduler:
                 if batch.work.stopped or self.effects.position(batch) in batch.cancelled:
                     self.kill(slot)
                 else:
-                    batch.kill_at = now + GRACE_SECONDS
+                    batch.kill_at = now + DELIVERY_SECONDS
             if slot.state is State.BUSY:
                 self.alarm = min(self.alarm, batch.preempt_at, batch.deadline, batch.kill_at)
 
@@ -304,7 +304,7 @@ class Scheduler:
             if several:
                 self.effects.preempt(batch, cut=True)
             if kill:
-                batch.kill_at = min(batch.kill_at, now + several * GRACE_SECONDS)
+                batch.kill_at = min(batch.kill_at, now + several * DELIVERY_SECONDS)
                 self.alarm = min(self.alarm, batch.kill_at)
 
     def kill(self, slot: Slot) -> None:

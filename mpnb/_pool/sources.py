@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from mpnb._pickling.plain import all_plain, fields_of_records, frozen
-from mpnb._pool.backlog import Backlog
+from mpnb._pickling.plain import all_plain, fields_of_dataclasses, frozen
+from mpnb._pool.backlog import Backlog, labels_of
 from mpnb._pool.items import Item, weight
 from mpnb._pool.job import Job
 
@@ -32,15 +32,15 @@ def as_sequence(iterable: Any) -> Sequence[Any]:
 
 def take_if_plain(job: Job, values: Sequence[Any], may_change: bool) -> bool:
     """Plain items need no work for each, so the job gets them all at once."""
-    fields = fields_of_records(values)
+    fields = fields_of_dataclasses(values)
     if fields is not None:
-        job.record_class = job.packer.pack(type(values[0]))
-    if (job.record_class and job.record_class.error) or not (fields or all_plain(values)):
-        job.record_class = None
+        job.dataclass_type = job.packer.pack(type(values[0]))
+    if (job.dataclass_type and job.dataclass_type.error) or not (fields or all_plain(values)):
+        job.dataclass_type = None
         return False
-    wires = fields or values
-    job.items = Backlog(frozen(wires) if may_change else wires, labels=values if fields else None)
-    job.is_complete = True
+    wires = frozen(fields or values) if may_change else fields or values
+    job.items = Backlog(wires, labels_of(values if fields else wires, wires))
+    job.has_all_items = True
     return True
 
 
@@ -48,7 +48,7 @@ def take_all(job: Job, values: Sequence[Any]) -> None:
     """For a background map, whose caller may change an item as soon as the call returns."""
     job.items.any_packed = True
     job.items.entries += map(job.packer.prepare, values)
-    job.is_complete = True
+    job.has_all_items = True
 
 
 class Feeder:
@@ -70,7 +70,7 @@ class Feeder:
         job = self._job
         while job.changed.wait_until(self._room) and not job.stopped and self._read(self._room()):
             pass
-        job.is_complete = True
+        job.has_all_items = True
         job.driver.call(job.feed)
 
     def start_thread(self) -> None:
@@ -82,7 +82,7 @@ class Feeder:
         try:
             job.route.run(self.run)
         except BaseException as error:
-            job.source_error, job.is_complete = error, True
+            job.source_error, job.has_all_items = error, True
             job.driver.call(job.feed)
 
     def _read(self, room: int) -> bool:
@@ -127,7 +127,7 @@ class Feeder:
 
     def _window(self) -> int:
         job = self._job
-        workers = job.host.scheduler.size
+        workers = job.engine.scheduler.size
         least = 2 * workers * (job.chunksize or 1)
         if not job.items.finished:
             return least

@@ -23,13 +23,18 @@ from mpnb._pool.results import AsyncResult, Callback, Callbacks
 from mpnb._pool.sinks import CallsSink, ListSink
 from mpnb._pool.worker import Startup
 from mpnb._protocol import Style
-from mpnb._runtime.arguments import Call, Parameters
+from mpnb._runtime.arguments import Arguments, Parameters
 from mpnb._runtime.ledger import JobRecord
 from mpnb._runtime.route import Route
 
 T = TypeVar("T")
 
 _NO_CALLBACKS = None, None
+_STYLES: dict[str, Style] = {  # By the name of the pool's method.
+    **dict.fromkeys(["map", "map_async", "imap", "imap_unordered"], "map"),
+    **dict.fromkeys(["starmap", "starmap_async", "broadcast"], "star"),
+    **dict.fromkeys(["apply", "apply_async"], "apply"),
+}
 
 
 class Submitter:
@@ -44,13 +49,15 @@ class Submitter:
         self._call_count = 0  # A call's place among the pool's is part of its items' seeds.
         self._setups = Setups()
 
-    def start_workers(self, how: Callable[[Startup], None]) -> None:
+    def start_workers(self, how: Callable[[Startup], None], keep_running: bool = False) -> None:
+        """`keep_running` says that some workers stay, with what lasts in them."""
         engine = self._engine
         self._watch(self._pool())
-        engine.code_cache.forget_what_lasts()
+        if not keep_running:
+            engine.code_cache.forget_what_lasts()
+            self._setups = Setups()
         initializer = engine.settings.initializer
         code = engine.code_cache.code_for(initializer, setup=True) if initializer else None
-        self._setups = Setups()
         if initializer:
             self._setups.add(initializer)
         engine.driver.run(how, Startup(environment.current(), code))
@@ -80,7 +87,7 @@ class Submitter:
     def map(
         self, kind: str, function: Callable[..., T], iterable: Iterable[Any], options: Options
     ) -> list[T]:
-        job, result, values = self._list_job(kind, function, iterable, options, None)
+        job, result, values = self._list_job(kind, function, iterable, options, background=False)
         try:
             is_plain = sources.take_if_plain(job, values, may_change=False)
             self._send(job)
@@ -100,7 +107,7 @@ class Submitter:
         options: Options,
         callbacks: tuple[Callback, Callback],
     ) -> AsyncResult[list[T]]:
-        job, result, values = self._list_job(kind, function, iterable, options, callbacks)
+        job, result, values = self._list_job(kind, function, iterable, options, True, callbacks)
         if not sources.take_if_plain(job, values, may_change=True):
             sources.take_all(job, values)
         self._send(job)
@@ -115,13 +122,14 @@ class Submitter:
         function: Callable[..., Any],
         iterable: Iterable[Any],
         options: Options,
-        callbacks: tuple[Callback, Callback] | None,
+        background: bool,
+        callbacks: tuple[Callback, Callback] = _NO_CALLBACKS,
     ) -> tuple[Job, AsyncResult[list[Any]], Sequence[Any]]:
         self.check_running()
         sink = ListSink(options.return_exceptions, self._keep_for_salvage)
         try:
             values = sources.as_sequence(iterable)
-            job = self._map_job(kind, function, options, sink, background=callbacks is not None)
+            job = self._map_job(kind, function, options, sink, background)
             if job.sweep:
                 for value in values:
                     job.sweep.look_up(value)
@@ -132,7 +140,7 @@ class Submitter:
         job.pinned = kind == "broadcast"
         if job.pinned:
             self._setups.add_broadcast(function, (values[0], options.seed), self._workers())
-        result = sink.result = AsyncResult(job, self.callbacks, *callbacks or _NO_CALLBACKS)
+        result = sink.result = AsyncResult(job, self.callbacks, *callbacks)
         result._partial = sink.finished_items
         return job, result, values
 
@@ -169,7 +177,7 @@ class Submitter:
         options: Options,
     ) -> T:
         try:
-            result = self.apply_async(function, args, kwargs, options, None)
+            result = self.apply_async(function, args, kwargs, options, background=False)
             result._wait()
         except BaseException:  # Perhaps before `result` was assigned.
             for unfinished in list(self.callbacks.owed):
@@ -188,9 +196,9 @@ class Submitter:
         args: Iterable[Any],
         kwargs: Mapping[str, Any] | None,
         options: Options,
-        callbacks: tuple[Callback, Callback] | None,
+        callbacks: tuple[Callback, Callback] = _NO_CALLBACKS,
+        background: bool = True,
     ) -> AsyncResult[T]:
-        """Without `callbacks`, the caller is about to wait for the result."""
         engine, args = self._engine, tuple(args)
         if type(function) is functools.partial:
             function, args, kwargs = _without_partial(function, args, kwargs)
@@ -199,17 +207,17 @@ class Submitter:
         code = self._code(function)
         with self._lock:
             self.check_running()
-            job = self._run_of_calls(code, options, callbacks is not None)
+            job = self._run_of_calls(code, options, background)
             sink = job.sink
             assert isinstance(sink, CallsSink)
             item: Any = args
             if kwargs or not are_scalars(args):
-                call, job.items.any_packed = Call(args, dict(kwargs or {})), True
+                call, job.items.any_packed = Arguments(args, dict(kwargs or {})), True
                 subject = f"`{job.record.name}` was called with (args, kwargs)"
                 item = job.packer.pack(tuple(call), subject, label=call)
-            result: AsyncResult[T] = AsyncResult(job, self.callbacks, *callbacks or _NO_CALLBACKS)
+            result: AsyncResult[T] = AsyncResult(job, self.callbacks, *callbacks)
             result._index = index = sink.count
-            result._caller = 0 if callbacks else threading.get_ident()
+            result._caller = 0 if background else threading.get_ident()
             try:
                 # No call comes between these lines, so no interrupt can.
                 sink.results[index], self.callbacks.owed[result] = result, None
@@ -235,7 +243,7 @@ class Submitter:
             return job
         sink = CallsSink(options.return_exceptions)
         job = self._job("apply_async" if background else "apply", code, options, sink, background)
-        job.is_complete = True
+        job.has_all_items = True
         self._number(job)
         self._engine.ledger.open(job.record)
         self._engine.applies = job
@@ -251,7 +259,9 @@ class Submitter:
         engine = self._engine
         self.check_running()
         if engine.scheduler.paused and engine.start_error is None:
-            self.start_workers(engine.launch)  # The notebook may have mended the initializer since.
+            # The notebook may have mended the initializer since.
+            any_ready = any(child.is_ready for child in engine.supervisor.running())
+            self.start_workers(engine.launch, keep_running=any_ready)
 
     def _map_job(
         self,
@@ -282,8 +292,7 @@ class Submitter:
 
     def _job(self, kind: str, code: Code, options: Options, sink: Sink, background: bool) -> Job:
         engine, route = self._engine, Route()
-        is_star = "star" in kind or kind == "broadcast"
-        style: Style = "apply" if "apply" in kind else "star" if is_star else "map"
+        style = _STYLES[kind]
         parameters = Parameters.of(code.function, is_star=style != "map")
         record = JobRecord(name_of(code.function), kind, background, route.cell, parameters)
         is_list = isinstance(sink, ListSink)  # Its items can't change while they are packed.

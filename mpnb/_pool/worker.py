@@ -58,7 +58,7 @@ class Worker:
         if self.job is not job:
             self._begin_call(job)
         chosen = job.items.get(batch.first, batch.stop)
-        shipment = items.ship(chosen, job.items.any_packed, job.record_class)
+        shipment = items.ship(chosen, job.items.any_packed, job.dataclass_type)
         message = protocol.RunBatch(
             id=batch.id,
             first=batch.first,
@@ -67,7 +67,7 @@ class Worker:
             any_packed=shipment.any_packed,
             extras=shipment.extras,
             commons=shipment.commons,
-            record_class=job.record_class and job.record_class.wire,
+            dataclass_type=job.dataclass_type and job.dataclass_type.wire,
             seeds=list(map(job.seed_of, indexes)) if job.seed_of else None,
             chunksize=job.chunksize,
             is_tiny=seconds is not None and seconds < _TINY_SECONDS,

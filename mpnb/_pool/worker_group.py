@@ -49,7 +49,7 @@ class Engine(Protocol):
 
     def settle(self, job: Job) -> None: ...
 
-    def cannot_start(self, error: BaseException) -> None: ...
+    def cannot_start(self, error: BaseException, summary: str = "") -> None: ...
 
     def terminate(self) -> None: ...
 
@@ -134,7 +134,7 @@ class WorkerGroup:
 
     def _initializer_failed(self, child: Child, error: BaseException, summary: str) -> None:
         if not (child.is_leaving or child.has_exited):
-            self._engine.cannot_start(error)
+            self._engine.cannot_start(error, summary)
             child.last_error = summary
 
     def on_exit(self, child: Child) -> None:

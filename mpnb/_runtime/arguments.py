@@ -19,7 +19,7 @@ _MAX_SCALAR_BYTES = 300
 _DATA = tuple, range, type, enum.Enum, pathlib.PurePath, datetime.date, types.SimpleNamespace
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """The item of an `apply` that has keywords, or arguments that are not scalars."""
 
     args: tuple[Any, ...]
@@ -48,9 +48,9 @@ class Parameters(NamedTuple):
     def name(self, item: Any) -> dict[str, Any]:
         if not self.is_star and type(item) is dict:
             return {str(key): value for key, value in item.items()}
-        if type(item) is not Call:
+        if type(item) is not Arguments:
             is_spread = self.is_star and isinstance(item, tuple | list)
-            item = Call(tuple(item) if is_spread else (item,), {})
+            item = Arguments(tuple(item) if is_spread else (item,), {})
         unnamed = (f"arg{place}" for place in itertools.count(len(self.names)))
         names = itertools.chain(self.names, unnamed)
         return {**dict(zip(names, item.args, strict=False)), **item.kwargs}
@@ -66,8 +66,8 @@ def abridge(item: Any, is_small: bool, with_reprs: bool = True, depth: int = 2) 
         return item if sys.getsizeof(item) <= _MAX_SCALAR_BYTES else Summary(short_repr(item))
     if kind is Summary:
         return item
-    if kind is Call:
-        return Call(*(abridge(part, is_small, with_reprs) for part in item))
+    if kind is Arguments:
+        return Arguments(*(abridge(part, is_small, with_reprs) for part in item))
     if kind in (dict, tuple, list) and depth and len(item) <= _MAX_PARTS:
         values = item.values() if kind is dict else item
         parts = [abridge(part, is_small, with_reprs, depth - 1) for part in values]

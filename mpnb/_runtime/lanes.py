@@ -22,10 +22,11 @@ class Lane:
 
     def add(self, step: Callable[[], object]) -> None:
         with self._lock:
-            self._steps.append(step)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name=self._name, daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._run, name=self._name, daemon=True)
+                thread.start()  # If it fails, the caller hears of it, and no step is left waiting.
+                self._thread = thread
+            self._steps.append(step)
         self._has_steps.wake()
 
     def is_current_thread(self) -> bool:

@@ -19,7 +19,7 @@ from mpnb._runtime.route import Route
 from mpnb.status import Span, Status, WorkerStatus
 
 _MAX_SLOTS = 64
-_INTERRUPT_SECONDS = 0.6  # The prompt must be back within a second.
+INTERRUPT_SECONDS = 0.6  # The prompt must be back within a second.
 
 _supervisors: "weakref.WeakSet[Supervisor]" = weakref.WeakSet()
 
@@ -74,7 +74,7 @@ class Supervisor:
 
     def interrupt(self) -> None:
         """Raise KeyboardInterrupt in each child. Those that take their time end unwatched."""
-        children, deadline = self.running(), time.monotonic() + _INTERRUPT_SECONDS
+        children, deadline = self.running(), time.monotonic() + INTERRUPT_SECONDS
         try:
             stacks.explain_interrupt(children)
         finally:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -194,3 +195,45 @@ def test_a_dataclass_that_pickles_its_own_way_still_does(pool):
             self.trips = state["trips"] + 1
 
     assert pool.map(lambda each: each.trips, [Reopened(0), Reopened(5)]) == [1, 6]
+
+
+def test_a_large_item_among_small_ones_is_not_kept(pool):
+    large = "x" * (1 << 20)
+    held_before = sys.getrefcount(large)
+    assert pool.map(len, ["a"] * 57 + [large] + ["b"] * 50)[57] == len(large)
+    assert list(pool.imap(len, ["a", large])) == [1, len(large)]
+    wait_until(lambda: sys.getrefcount(large) == held_before)
+
+
+def test_what_a_task_loaded_ends_with_its_definition_after_an_initializer_has_failed(kernel, flag):
+    broken = flag()
+    define = "def load():\n global model\n model = model or {!r}\n return model"
+    kernel.run(f"""
+        import os
+        def start(): assert not os.path.exists({str(broken.path)!r})
+        pool, model = mpnb.Pool(1, start, show=False), None
+    """)
+    kernel.run(define.format("old") + "\npool.apply(load)")
+    broken.set()
+    kernel.run("""
+        import time
+        pool.resize(2)
+        while not pool.status().workers[1].last_error: time.sleep(0.005)
+        pool.resize(1)
+    """)
+    assert kernel.run("pool.apply(int)", check=False).error == "AssertionError"
+    kernel.run(define.format("new"))
+    assert kernel.run("with pool: got = pool.apply(load)\ngot").result == "'new'"
+
+
+def test_a_thread_that_cannot_start_is_an_error_and_not_a_hang(pool, monkeypatch):
+    start = threading.Thread.start
+
+    def refuse(thread):
+        if thread.name == "mpnb-results":
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    with pytest.raises(RuntimeError, match="can't start new thread"):
+        pool.map(lambda x: [[x]], range(3))

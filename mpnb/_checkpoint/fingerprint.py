@@ -13,13 +13,14 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import xxhash
 
 from mpnb._checkpoint import bytecode, data, libraries, reach
 from mpnb._checkpoint.bytecode import Import
 from mpnb._checkpoint.reach import Place
+from mpnb._compat.incidental import without_incidentals
 from mpnb._pickling import definitions, diagnose
 from mpnb._pickling.encoder import ATOMS, Encoder, Travel
 
@@ -28,7 +29,8 @@ _VALUE_MODULES = {"datetime", "decimal", "fractions", "pathlib", "numpy.dtypes"}
 _VALUES = {tuple, frozenset, range, slice, types.CodeType}
 _CONNECTED = (
     *("multiprocessing.queues", "multiprocessing.synchronize", "multiprocessing.sharedctypes"),
-    *("multiprocessing.managers", "multiprocessing.shared_memory", "mpnb.processes.queues"),
+    *("multiprocessing.managers", "multiprocessing.shared_memory"),
+    *("mpnb.processes.queues", "mpnb.processes.locks"),
 )
 _STEPS_TO_SORT = 200
 
@@ -65,7 +67,9 @@ class _Reducer(Encoder):
             reduced = own(obj) if own else obj.__reduce_ex__(5)
         if isinstance(reduced, str):
             return reduced
-        return [list(part) if at in (3, 4) and part else part for at, part in enumerate(reduced)]
+        make, arguments, state, members, entries, setter = (*reduced, *[None] * 4)[:6]
+        state = without_incidentals(state) if type(state) is dict else state
+        return [make, arguments, state, members and [*members], entries and [*entries], setter]
 
 
 class Fingerprint:
@@ -152,6 +156,8 @@ class Fingerprint:
             return ["set", kind, obj.__getstate__(), *self._sorted(obj)]
         if kind is bytearray or kind is pickle.PickleBuffer:
             return ["buffer", bytes(obj)]
+        if kind is TypeVar:  # cloudpickle gives it a random id.
+            return ["TypeVar", obj.__name__, obj.__bound__, obj.__constraints__]
         if kind is types.CodeType:
             return ["code", *bytecode.content(obj)]
         if issubclass(kind, types.ModuleType):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from mpnb._checkpoint import bytecode, libraries
 from mpnb._checkpoint.bytecode import Chain, Import
 from mpnb._compat import kernel
+from mpnb._compat.incidental import without_incidentals
 from mpnb._notebook import origins
 from mpnb._notebook.state import capture, lookups
 from mpnb._notebook.surroundings import environment, places
@@ -59,7 +60,7 @@ _is_library_module = functools.lru_cache(4096)(libraries.is_library)
 
 
 def parts_of_definition(obj: Any) -> list[Any]:
-    found = definitions.attributes(obj)
+    found = without_incidentals(definitions.attributes(obj))
     if not found.get("__annotations__"):  # Reading a class's makes an empty one.
         found.pop("__annotations__", None)
     if isinstance(obj, type):

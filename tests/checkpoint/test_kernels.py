@@ -50,7 +50,7 @@ class Score:
     pair: Pair
     output: torch.Tensor
 
-class Net(torch.nn.Sequential):
+class Net(torch.nn.Sequential, typing.Generic[typing.TypeVar("T")]):
     @torch.no_grad()
     def predict(self, x):
         return self(torch.tensor([x], dtype=torch.float32))
@@ -60,7 +60,8 @@ model = Net(torch.nn.Linear(1, 4), torch.nn.ReLU(), torch.nn.Linear(4, 1))
 optimizer = torch.optim.Adam(model.parameters())
 model(torch.ones(1)).sum().backward()
 optimizer.step()
-frame = pd.DataFrame({"n": [1, 2], "s": ["a", None], "c": pd.Categorical(["u", "v"]), "o": [{"p", "q"}, 1]})
+frame = pd.DataFrame({"n": [1, 2], "s": ["a", None], "o": [{"p", "q"}, 1]})
+frame["c"] = frame.s.astype("category")
 words = {"alpha", "beta", "gamma", ("delta", 1), Config(0), Config(1), Mood.GOOD}
 table = [{"id": n, "name": f"row {n}"} for n in range(100)]
 rng = np.random.default_rng(0)

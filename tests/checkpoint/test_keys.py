@@ -42,18 +42,18 @@ EDITS = {
     "rows[70]['a']": "rows[70]['a'] = N",
     "sorted(tags)": "tags = {'a', 'b' + 'N'}",
     "cached()": "@functools.cache\ndef cached(): return N",
-    "made['f']()": "made = {}; exec('k = N\\ndef f(): return k', made); made = {'f': made['f']}",
-    "twin['f']()": "twin = {}; exec('k = N\\ndef f(): return k', twin); twin = {'f': twin['f']}",
-    "utils.function()": "write_module('utils', 'import deep\\ndef function(): return deep.f() + N')",
+    "made()": "made = run_text('k = N\\ndef f(): return k')",
+    "twin()": "twin = run_text('k = N\\ndef f(): return k')",
+    "utils.g()": "write_module('utils', 'import deep\\ndef g(): return deep.f() + N')",
     "getattr(deep, 'LIMIT')": "deep.LIMIT = N",
     "lazily()": "write_module('lazy', 'def f(): return N')",
     "locked.f()": "write_module('locked', LOCKED.format(N))",
     "len(frame.query('n < @cutoff'))": "cutoff = N",
-    "str(torch.ones(1).dtype)": "torch.set_default_dtype([torch.half, torch.float, torch.double][N])",
+    "str(torch.ones(1).dtype)": "torch.set_default_dtype(DTYPES[N])",
     "str(np.ones(1) / 3)": "np.set_printoptions(precision=N + 1)",
     "str(decimal.Decimal(1) / 3)": "decimal.getcontext().prec = N + 1",
     "shlex.join(['a'])": "shlex.quote = lambda text: text * N",
-    "from_everywhere": "@mpnb.everywhere\ndef up():\n    global from_everywhere; from_everywhere = N",
+    "set_up": "@mpnb.everywhere\ndef up():\n    global set_up; set_up = N",
 }
 START = '''
 import decimal, functools, shlex, types, pandas as pd
@@ -68,6 +68,10 @@ db.execute("create table t as select {}")
 def f(): return db.execute("select * from t").fetchone()
 """
 class Holder: pass
+def run_text(text):
+    exec(text, names := {})
+    return names["f"]
+DTYPES = torch.half, torch.float, torch.double
 config = {"deep": [types.SimpleNamespace()]}
 weights, model, grid = torch.zeros(10_000), nn.Linear(1, 1), np.zeros((3, 2)).T
 frame = pd.DataFrame({"name": ["a", "b", "c"], "n": [0, 1, 2]})
@@ -123,13 +127,15 @@ def test_items_that_a_task_can_tell_apart_have_different_keys(run):
         a, t = np.arange(4).reshape(2, 2), torch.arange(4.0).reshape(2, 2)
         shared = []
         items = [
-            1, 1.0, True, "1", b"1", 1j, np.int64(1), np.uint64(1), 0.0, -0.0, None, (), [], {}, set(),
-            frozenset(), (1, 2), [1, 2], ((1,), 2), (1, (2,)), {1: 2}, {2: 1}, {1: 1, 2: 2}, {2: 2, 1: 1},
+            1, 1.0, True, "1", b"1", 1j, np.int64(1), np.uint64(1), 0.0, -0.0, None, (), [], {},
+            set(), frozenset(), (1, 2), [1, 2], ((1,), 2), (1, (2,)), {1: 2}, {2: 1},
+            {1: 1, 2: 2}, {2: 2, 1: 1},
             collections.OrderedDict({1: 2}), [shared, shared], [[], []], bytearray(b"1"),
-            a, a.T, a.ravel(), a.astype("u8"), a.astype(object), np.asfortranarray(a), a.view("M8[s]"),
-            np.ma.array(a), np.ma.array(a, mask=a > 1), np.array(1),
-            t, t.T, t[0], t[1], t[:, 0], t.view(torch.int32), t.bfloat16(), nn.Parameter(t), t[0, 0],
-            t.clone().requires_grad_(), t * 1j, (t * 1j).conj(), t.to_sparse(), (t + 1).to_sparse(),
+            a, a.T, a.ravel(), a.astype("u8"), a.astype(object), np.asfortranarray(a),
+            a.view("M8[s]"), np.ma.array(a), np.ma.array(a, mask=a > 1), np.array(1),
+            t, t.T, t[0], t[1], t[:, 0], t.view(torch.int32), t.bfloat16(), nn.Parameter(t),
+            t[0, 0], t.clone().requires_grad_(),
+            t * 1j, (t * 1j).conj(), t.to_sparse(), (t + 1).to_sparse(),
             t.to("meta"), t[:0], t.untyped_storage(), (t + 1).untyped_storage(),
             pd.DataFrame(a), pd.DataFrame(a, index=[1, 2]), pd.DataFrame(a, columns=["x", "y"]),
             pd.Series(["a", "b"]), pd.Series(["a", "b", "c"])[1:], pd.Series(["a", "b"], name="n"),
@@ -295,7 +301,8 @@ def test_a_patch_or_a_registration_in_a_module_counts(run):
         f"""
         import fractions, gymnasium
         def task(x):
-            size = gymnasium.envs.registration.load_env_creator(gymnasium.spec("Mine-v0").entry_point).size
+            name = gymnasium.spec("Mine-v0").entry_point
+            size = gymnasium.envs.registration.load_env_creator(name).size
             return fractions.Fraction().extra(), size
         for numbers in (1, 1), (2, 1), (2, 2):
             write_module("effects", {module!r}.format(*numbers))

@@ -190,10 +190,11 @@ def test_a_queue_from_the_initializer_is_refused(tmp_path):
 
 def test_what_cannot_travel_or_be_stored_says_so(local_pool, tmp_path):
     lock = threading.Lock()
-    with pytest.raises(mpnb.SerializationError, match="`lock`"):
-        local_pool.map(lambda _: lock.locked(), [0], checkpoint=tmp_path)
     with pytest.raises(mpnb.SerializationError, match=r"item 0 .* can't be stored"):
         local_pool.map(lambda _: mpnb.Lock(), [0], checkpoint=tmp_path)
+    assert list(local_pool.salvage()) == [0]
+    with pytest.raises(mpnb.SerializationError, match="`lock`"):
+        local_pool.map(lambda _: lock.locked(), [0], checkpoint=tmp_path)
 
 
 @pytest.mark.parametrize(

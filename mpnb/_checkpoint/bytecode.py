@@ -59,6 +59,13 @@ def own_uses(code: types.CodeType) -> Uses:
     return found
 
 
+def assigned_first(code: types.CodeType) -> set[str]:
+    """The globals that it assigns before it reads them."""
+    touches = [op for op in _operations(code) if op[0] in _LOADS or op[0] == "STORE_GLOBAL"]
+    first = {str(name): operation for operation, name in reversed(touches)}
+    return {name for name, operation in first.items() if operation == "STORE_GLOBAL"}
+
+
 def _operations(code: types.CodeType) -> list[tuple[str, object]]:
     every = dis.get_instructions(code)
     return [(op.opname, op.argval) for op in every if op.opname != "EXTENDED_ARG"]

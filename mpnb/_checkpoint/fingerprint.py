@@ -12,7 +12,7 @@ import math
 import pickle
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import xxhash
@@ -75,6 +75,7 @@ class _Reducer(Encoder):
 class Fingerprint:
     may_import = True  # Whether the user's modules that code imports are imported here.
     defers_queries = False  # Whether `queries` are left to one who knows if pandas is used.
+    unread: Collection[str] = ()  # The titles of globals whose values don't matter.
 
     def __init__(
         self,
@@ -105,7 +106,8 @@ class Fingerprint:
         self._reach(*places)
         while self._todo:
             self._title, read, self._home, _ = self._todo.popleft()
-            self.parts[self._title] = self.parts.get(self._title, b"") + self._hash(read())
+            digest = b"" if self._title in self.unread else self._hash(read())
+            self.parts[self._title] = self.parts.get(self._title, b"") + digest
         return self
 
     def add_import(self, statement: Import) -> None:
@@ -117,7 +119,7 @@ class Fingerprint:
     def digest(self) -> bytes:
         return digest_of(self.parts)
 
-    def _hash(self, root: object) -> bytes:
+    def _hash(self, root: Any) -> bytes:
         hasher, stack, seen, count = xxhash.xxh3_128(), [root], self._seen, 0
         known = self._beside._seen if self._beside else ()
         while stack:
@@ -225,7 +227,7 @@ class Fingerprint:
             return self._not_sent(obj, error)
         if not isinstance(parts, str):
             return ["object", *parts]
-        home = sys.modules.get(pickle.whichmodule(obj, parts))
+        home = sys.modules.get(pickle.whichmodule(obj, parts))  # type: ignore[attr-defined]
         self._reach(*reach.program_of(home))
         return ["named", kind, parts, home, getattr(obj, "__wrapped__", None)]
 

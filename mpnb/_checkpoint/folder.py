@@ -135,12 +135,13 @@ class CallFolder:
         self._write(_DESCRIPTION, json.dumps(description, indent=1).encode())
 
     def other_descriptions(self) -> list[dict[str, Any]]:
-        """Of the other calls, the latest first; or none, if this one has run before."""
+        """Of other calls that have results, the latest first; none if this one has run before."""
         found = []
         for call in () if os.path.isdir(self._path) else _calls_in(self._root):
             with contextlib.suppress(OSError, ValueError):
                 file = call / _DESCRIPTION
-                found.append((file.stat().st_mtime, json.loads(file.read_bytes())))
+                if any(call.glob("*.result")):
+                    found.append((file.stat().st_mtime, json.loads(file.read_bytes())))
         found.sort(key=lambda pair: -pair[0])
         return [each for _, each in found if isinstance(each, dict)]
 

@@ -168,6 +168,7 @@ def raised_warnings() -> list[object]:
         (each[1], each[2].__qualname__, *each[3:])
         for each in filters
         if each[0] == "error" and isinstance(each[2], type)
+        if top_of(each[2].__module__) != "IPython"
     ]
 
 

@@ -171,7 +171,7 @@ class Reach:
             self._descend(_place(self._names, chain[0], self._values), chain[1:])
 
     def _descend(self, place: Place, steps: Chain) -> None:
-        value = place.read()
+        value: Any = place.read()
         for step in steps:
             if not (_is_module(value) and step in vars(value)):
                 break

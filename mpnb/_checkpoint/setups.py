@@ -6,13 +6,14 @@ checkpoint will ever be used. That imports nothing, takes bounded time, and neve
 
 import functools
 import os
+import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import xxhash
 
-from mpnb._checkpoint import data, surroundings
+from mpnb._checkpoint import bytecode, data, surroundings
 from mpnb._checkpoint.bytecode import Import
 from mpnb._checkpoint.fingerprint import Fingerprint, Refused, TooLarge
 from mpnb._checkpoint.reach import Place
@@ -23,6 +24,7 @@ from mpnb._notebook.surroundings import environment, everywhere
 from mpnb._pickling import definitions, diagnose
 
 _MAX_OBJECTS = 50_000
+_EVERYWHERE = "the code that runs everywhere"
 
 
 class Setups:
@@ -40,14 +42,14 @@ class Setups:
         self._shared: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._versions: dict[str, object] = {}  # Of the globals that workers may have changed.
 
-    def add(self, function: Callable[..., Any]) -> None:
+    def add(self, function: Callable[..., Any], with_surroundings: bool = True) -> None:
         """For what later workers run too. Call this between its capture and its run."""
-        self._common += self._hash(function, ())
+        self._common += self._hash(function, (), with_surroundings)
 
     def add_broadcast(
         self, function: Callable[..., Any], arguments: object, workers: Iterable[object]
     ) -> None:
-        digest = self._hash(function, arguments)
+        digest = self._hash(function, arguments, with_surroundings=True)
         self._histories = {
             each: xxhash.xxh3_128_digest(self.history_of(each) + digest) for each in workers
         }
@@ -55,15 +57,17 @@ class Setups:
     def history_of(self, worker: object) -> bytes:
         return self._histories.get(worker, self._common)
 
-    def _hash(self, function: Callable[..., Any], arguments: object) -> bytes:
+    def _hash(self, function: Callable[..., Any], arguments: object, with_surroundings: bool) -> bytes:
         name, digest = f"the set-up `{name_of(function)}`", os.urandom(16)
         found = Fingerprint(budget=_MAX_OBJECTS)
         found.may_import = False
+        found.unread = {f"`{each}`" for each in _assigned_first(function)}
         try:
             found.add("it", (function, arguments))
             self._note_versions(found)
-            around = [each.digest() for each in surroundings.current().of(found.libraries)]
-            digest = found.add("its surroundings", around).digest()
+            tops = self._libraries | found.libraries
+            around = surroundings.current().of(tops) if with_surroundings else []
+            digest = found.add("its surroundings", [each.digest() for each in around]).digest()
         except TooLarge:
             self.notice = (
                 f"{name} reaches more than {_MAX_OBJECTS:,} objects, so only these workers will "
@@ -107,20 +111,35 @@ class Setups:
         return [name for name, version in versions if remembered.current_version(name) != version]
 
 
+def _assigned_first(function: object) -> set[str]:
+    """The values that these globals have beforehand, as from an earlier run, don't matter."""
+    inner = function.func if isinstance(function, functools.partial) else function
+    is_cells = isinstance(inner, types.FunctionType) and inner.__module__ == "__main__"
+    return bytecode.assigned_first(inner.__code__) if is_cells else set()  # type: ignore[attr-defined]
+
+
+def _builds_on_itself(function: object) -> bool:
+    """As `model = torch.compile(model)` does, when it is run again."""
+    code = getattr(function, "__code__", None)
+    return bool(code and set(definitions.names_in(code).stored) - _assigned_first(function))
+
+
 _everywhere: dict[Hashable, Setups] = {}
 
 
 def run_everywhere(function: Callable[[], object], key: Hashable) -> None:
     __tracebackhide__ = True
-    setups = Setups("the code that runs everywhere")
-    setups.add(function)
+    earlier = _everywhere.get(key) if _builds_on_itself(function) else None
+    setups = earlier or Setups(_EVERYWHERE)
+    setups.add(function, with_surroundings=False)
     environment.run_everywhere(function, key)
+    setups.add(object)  # For the settings as it leaves them, which a second run leaves too.
     _everywhere[key] = setups
 
 
 def run_everywhere_so_far() -> list[Setups]:
     """A child has inherited code that it did not see being hashed."""
     for key in everywhere.registered.keys() - _everywhere.keys():
-        _everywhere[key] = Setups("the code that runs everywhere")
+        _everywhere[key] = Setups(_EVERYWHERE)
         _everywhere[key].add(functools.partial(len, os.urandom(16)))
     return [_everywhere[key] for key in everywhere.registered]

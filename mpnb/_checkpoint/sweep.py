@@ -8,7 +8,7 @@ Each item is looked up before its job is given it.
 
 import collections
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from mpnb._checkpoint import data, fingerprint, results, setups
@@ -72,10 +72,10 @@ class Sweep:
             each.add_to(found, workers)
         return found
 
-    def begin(self, facts: dict[str, object], write: Callable[[str], None]) -> None:
-        """`facts` are what else the results depend on, by title. `write` shows a line."""
+    def begin(self, facts: Mapping[str, object], write: Callable[[list[str]], None]) -> None:
+        """`facts` are what else the results depend on, by title. `write` shows lines."""
         self._keys.add(
-            facts | {"which set-up names were assigned later": self._own.outdated_names()}
+            {**facts, "which set-up names were assigned later": self._own.outdated_names()}
         )
         self._key = fingerprint.digest_of(self._keys.parts)
         self._folder = CallFolder(self._checkpoint, self._key.hex())
@@ -192,7 +192,7 @@ class Sweep:
     def _say(self, text: str, topic: str = "") -> None:
         if (topic or text) not in self._said:
             self._said.add(topic or text)
-            self._write(f"[mpnb checkpoint: {text}]\n")
+            self._write([f"[mpnb checkpoint: {text}]\n"])
 
 
 def _refusal(what: str) -> Refused:

@@ -133,7 +133,7 @@ class NamingClasses(pickle.Unpickler):
         return type("Stored", (), {"name": name})
 
 
-def test_a_result_names_nothing_of_mpnb(pool, tmp_path):
+def test_a_result_is_an_ordinary_pickle(pool, tmp_path):
     class Result:
         def __init__(self, x):
             self.tensors = torch.ones(x), torch.ones(x).numpy(), torch.nn.Linear(1, 1)
@@ -141,7 +141,7 @@ def test_a_result_names_nothing_of_mpnb(pool, tmp_path):
     pool.map(Result, [1, 100_000], checkpoint=tmp_path)
     for file in tmp_path.rglob("*.result"):
         _, pickled = read_as_the_manual_says(file)
-        assert b"mpnb." not in pickled
+        assert b"mpnb" not in pickled
         assert NamingClasses(io.BytesIO(pickled)).load().name.endswith("<locals>.Result")
 
 

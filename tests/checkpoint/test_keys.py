@@ -330,3 +330,22 @@ def test_a_value_that_can_never_be_found_again_is_named(run):
     assert "since the item (" in run("ran(bool, [thing])").stderr
     run("pool.broadcast(len, [Stamped() for _ in range(30_000)])")
     assert "the set-up `len` reaches more than" in run("ran(bool)").stderr
+
+
+def test_everywhere_code_counts_once_unless_it_builds_on_itself(fresh_kernel):
+    run = fresh_kernel.run
+    run(f"import mpnb\npool = mpnb.Pool(1, show=False)\n{HELPERS}%load_ext mpnb")
+    setup = """%%everywhere
+import sqlite3, textwrap as wrapping
+db = sqlite3.connect(":memory:")
+db.execute("create table t as select {}")
+wrapping.dedent = lambda text: text"""
+    run("task = lambda x: db.execute('select * from t').fetchone()[0]")
+    for number, is_new in (1, True), (1, False), (2, True):
+        run(setup.format(number))
+        run(f"assert ran(task) == ([{number}], [{is_new}])")
+    for start in 1, 3:
+        run(f"doubled = {start}")
+        for factor in 2, 4:
+            run("%%everywhere\ndoubled = doubled * 2")
+            run(f"assert ran(lambda x: doubled) == ([{start * factor}], [True])")

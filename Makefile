@@ -42,6 +42,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hogwild
+	$(BIN)/python -m benchmarks.checkpoint
 	$(BIN)/python -m benchmarks.cluster
 
 soak: $(READY)

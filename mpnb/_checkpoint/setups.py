@@ -57,7 +57,9 @@ class Setups:
     def history_of(self, worker: object) -> bytes:
         return self._histories.get(worker, self._common)
 
-    def _hash(self, function: Callable[..., Any], arguments: object, with_surroundings: bool) -> bytes:
+    def _hash(
+        self, function: Callable[..., Any], arguments: object, with_surroundings: bool
+    ) -> bytes:
         name, digest = f"the set-up `{name_of(function)}`", os.urandom(16)
         found = Fingerprint(budget=_MAX_OBJECTS)
         found.may_import = False

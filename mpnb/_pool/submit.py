@@ -282,7 +282,7 @@ class Submitter:
             seed = engine.settings.seed if options.seed is None else options.seed
             devices = sorted({name.partition(":")[0] for name in engine.settings.devices})
             facts = {"the seed": seed, "the devices": devices, "map or starmap": job.style}
-            sweep.begin(facts, lambda line, to=job.route: to.write(2, [line]))
+            sweep.begin(facts, functools.partial(job.route.write, 2))
             job.sweep, job.seed_of = sweep, sweep.seed_of
         return job
 

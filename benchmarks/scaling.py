@@ -1,13 +1,17 @@
 """Start-up, growth and memory: `python -m benchmarks.scaling`. It needs 10 GiB of memory."""
 
 import functools
+import gc
+import itertools
+import operator
 import os
+import pickle
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
@@ -112,6 +116,58 @@ def recorded(items, index=0, scalars={int}):
     row("The same, recording the item and checking the result", f"{recorded * 1e6:.3f} µs")
 
 
+def records_floor() -> None:
+    """What any pool that does not fork the notebook pays for a global list of 400,000 dicts."""
+    rows = [{"id": i, "name": f"row {i}", "tags": [i % 7]} for i in range(400_000)]
+    data = pickle.dumps(rows, 5)
+
+    def every_part() -> Iterator[object]:
+        joined, lists = itertools.chain.from_iterable, map(operator.itemgetter("tags"), rows)
+        return itertools.chain(joined(rows), joined(map(dict.values, rows)), joined(lists))
+
+    def scan(parts: tuple[object, ...] = tuple(every_part())) -> None:
+        assert all(map(operator.is_, every_part(), parts))
+
+    gc.disable()
+    times = [
+        seconds(work) for work in (lambda: pickle.dumps(rows, 5), lambda: pickle.loads(data), scan)
+    ]
+    gc.enable()
+    row(
+        "400,000 dicts: one pickle, one load, one look at each part",
+        ", ".join(f"{t:.2f} s" for t in times),
+    )
+
+
+ADDED_WORKERS = """
+import os, time, psutil, torch, pandas, sklearn.svm, {module} as mp
+from transformers import BertModel
+def task(_):
+    time.sleep(0.2)
+    return os.getpid(), BertModel, pandas.DataFrame, sklearn.svm.SVC
+def run(count):
+    began = time.perf_counter()
+    with mp.Pool(count) as pool:
+        pids = {{each[0] for each in pool.map(task, range(count), 1)}}
+        seconds = time.perf_counter() - began
+        return seconds, sum(psutil.Process(pid).memory_full_info().uss for pid in pids) / len(pids)
+run(1)
+(few, _), (many, each) = min(run(2) for _ in range(3)), min(run(10) for _ in range(3))
+print(f"{{(many - few) / 8 * 1000:.0f}} ms and {{each / 2**20:.0f}} MiB")
+"""
+
+
+def added_worker() -> None:
+    costs = [
+        subprocess.check_output(
+            [sys.executable, "-c", ADDED_WORKERS.format(module=name)], text=True
+        )
+        for name in ("mpnb", "torch.multiprocessing")
+    ]
+    what = "Each added worker, with transformers, pandas and scikit-learn imported"
+    row(what, f"{costs[0].strip()}; with fork {costs[1].strip()}")
+
+
 def with_new_data(mebibytes: int, work: Callable[[torch.Tensor], Any]) -> float:
     """The median of five, each after a pause in which memory kept for reuse is given back."""
     times = []
@@ -170,5 +226,14 @@ def memory() -> None:
 if __name__ == "__main__":
     row("Measure", "Result")
     row("---", "---")
-    for part in (start_up, in_a_kernel, speed_up, trivial_floor, memory, growth):
+    for part in (
+        start_up,
+        in_a_kernel,
+        speed_up,
+        trivial_floor,
+        records_floor,
+        added_worker,
+        memory,
+        growth,
+    ):
         part()

@@ -6,15 +6,19 @@ So its functions are to mpnb what a notebook's are.
 
 import contextlib
 import functools
+import importlib
+import itertools
 import json
 import operator
 import os
 import socket
 import statistics
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -54,6 +58,10 @@ class Multiprocessing:
 
     def apply_many(self, fn: Any, items: Any) -> list[Any]:
         return [each.get() for each in [self.workers.apply_async(fn, (x,)) for x in items]]
+
+    def apply_in_turn(self, fns: Any, items: Any) -> list[Any]:
+        calls = zip(itertools.cycle(fns), items)
+        return [each.get() for each in [self.workers.apply_async(fn, (x,)) for fn, x in calls]]
 
     def imap(self, fn: Any, items: Any, *chunksize: int) -> list[Any]:
         return list(self.workers.imap(fn, items, *chunksize))
@@ -150,10 +158,10 @@ class Mpire:
 
 
 def library(name: str) -> Any:
-    if name == "torch with dynamo":
+    if name == "torch forkserver":
         return Multiprocessing(torch.multiprocessing, "forkserver", "torch._dynamo")
-    if name.startswith("torch "):
-        return Multiprocessing(torch.multiprocessing, name.split()[1])
+    if name == "torch fork":
+        return Multiprocessing(torch.multiprocessing, "fork")
     if name in ("mpnb", "mpnb in a kernel"):
         import mpnb
 
@@ -166,6 +174,10 @@ def library(name: str) -> Any:
 
 def increment(x: Any) -> Any:
     return x + 1
+
+
+def successor(x: int) -> int:
+    return 1 + x
 
 
 def ones_tensor(size: int) -> torch.Tensor:
@@ -389,6 +401,22 @@ def frames() -> list[Any]:
     return [pandas.DataFrame(np.full((5000, 10), float(i))) for i in range(40)]
 
 
+@contextlib.contextmanager
+def own_modules(count: int) -> Iterator[None]:
+    """Import so many small modules of the user's own."""
+    names = [f"own_module_{index}" for index in range(count)]
+    with tempfile.TemporaryDirectory() as folder:
+        sys.path.append(folder)
+        for name in names:
+            Path(folder, f"{name}.py").write_text("RATE = 1\ndef rate(): return RATE\n")
+        for name in names:
+            importlib.import_module(name)
+        yield
+        sys.path.remove(folder)
+    for name in names:
+        del sys.modules[name]
+
+
 UNEVEN = [0.002] * 60 + [0.1, 0.002] * 4 + [0.02] * 10
 
 
@@ -545,6 +573,17 @@ def workloads() -> Iterator[Workload]:
         lambda _, y: y == sum(range(4096)),
         own_pool=True,
     )
+    yield Workload(
+        "apply_async of two functions in turn",
+        "apply_in_turn",
+        numbers(2000),
+        lambda lib, xs: lib.apply_in_turn([increment, successor], xs),
+        incremented,
+        2000,
+    )
+    with own_modules(500):
+        yield mapping("A map of 1,000 with 500 own modules", increment, numbers(1000), incremented)
+        yield applies("apply_async with 500 own modules", increment, 1000, incremented)
 
 
 def time_once(workload: Workload) -> float:
@@ -568,7 +607,8 @@ def measure(name: str, chosen: str, repeats: int, report_to: str) -> None:
         # loky would send the global again with each call, for minutes.
         left_out = name == "loky" and workload.name.startswith("10,000")
         left_out |= name in ("joblib", "mpnb magics") and workload.name.endswith("chunksize=1")
-        left_out |= name == "torch with dynamo" and not workload.name.startswith(("Two", "First"))
+        # Once its workers have started, it is the same pool as with fork.
+        left_out |= name == "torch forkserver" and not workload.own_pool
         if (
             chosen.lower() not in workload.name.lower()
             or not hasattr(LIBRARY, workload.needs)

@@ -78,7 +78,7 @@ def fields_of_dataclasses(values: Sequence[Any]) -> list[dict[str, Any]] | None:
     is_usual = all(getattr(kind, name, None) is getattr(object, name, None) for name in _HOOKS)
     if not is_usual or type(kind) is not type or kind in copyreg.dispatch_table:
         return None
-    fields = list(map(vars, values))
+    fields = [each.__dict__ for each in values]
     return fields if all_plain(fields) else None
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = sorted((ROOT / "docs").glob("*.md"))
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
@@ -20,7 +21,12 @@ def test_examples_run_as_cells(fresh_kernel, page):
         fresh_kernel.run(example)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.name)
 def test_links(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"^\| \[\w+\]\((docs/.*?)\)", README.read_text(), re.MULTILINE)
+    assert sorted(ROOT / path for path in listed) == PAGES[1:]

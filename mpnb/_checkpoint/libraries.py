@@ -73,6 +73,9 @@ def version(top: str) -> object:
     """Of what is loaded, which may be older than what is installed."""
     if top in sys.stdlib_module_names:
         return None
+    if origins.is_users(sys.modules.get(top)):  # Then only its compiled parts count as a library.
+        inner = sorted(name for name in sys.modules.copy() if top_of(name) == top)
+        return [file_digest(name) for name in inner if is_library(sys.modules[name])]
     loaded = getattr(sys.modules.get(top), "__dict__", {}).get("__version__")
     installed = _installed_version(top)
     if not isinstance(installed, str) or not isinstance(loaded, str):
@@ -87,8 +90,16 @@ def _release(version: str) -> str:
 @functools.cache
 def _installed_version(top: str) -> str | bytes | None:
     if found := _distributions(top):
-        return " ".join(sorted(each.version for each in found))
+        return " ".join(sorted(map(_build_of, found)))
     return file_digest(top)  # Such as an extension that the user has compiled.
+
+
+def _build_of(distribution: importlib.metadata.Distribution) -> str:
+    """A package from a folder or from git is often installed again under the same version."""
+    if distribution.read_text("direct_url.json") is None:
+        return distribution.version
+    files = re.findall(r"^.*\.(?:py|so),.*", distribution.read_text("RECORD") or "", re.M)
+    return f"{distribution.version}+{xxhash.xxh3_128_hexdigest(''.join(sorted(files)).encode())}"
 
 
 def file_digest(name: str) -> bytes | None:

@@ -1,10 +1,12 @@
 """What makes an item run again, and what does not."""
 
+import importlib.metadata
 import random
 import textwrap
 
 import pytest
 
+from mpnb._checkpoint import libraries
 from tests.cells import cell  # noqa: F401
 
 HELPERS = """
@@ -285,6 +287,17 @@ def test_a_library_counts_by_its_version(run):
         names["__version__"] = version
         """
     )
+
+
+def test_a_package_from_a_folder_counts_by_its_files(tmp_path):
+    def build(checksum):
+        (folder := tmp_path / checksum).mkdir()
+        (folder / "METADATA").write_text("Name: mine\nVersion: 0.1\n")
+        (folder / "direct_url.json").write_text("{}")
+        (folder / "RECORD").write_text(f"mine/__init__.py,sha256={checksum},10\n")
+        return libraries._build_of(importlib.metadata.PathDistribution(folder))
+
+    assert build("a") != build("b")
 
 
 def test_a_patch_or_a_registration_in_a_module_counts(run):

@@ -140,12 +140,13 @@ class Difference(NamedTuple):
 class Arrival:
     """One entry at the receiver. Views of it share `storage`, made by the first of them."""
 
-    __slots__ = ("_map_from", "_sent", "_view", "entry", "nbytes", "number", "storage")
+    __slots__ = ("_map_from", "_sent", "_view", "entry", "nbytes", "number", "storage", "tensors")
 
     def __init__(self, number: int, entry: Entry, map_from: int) -> None:
         self.number, self.entry = number, entry
         self.nbytes = len(entry.source) if isinstance(entry.source, bytes) else entry.source[2]
         self.storage: Any = None  # On the CPU or a GPU.
+        self.tensors: list[tuple[Any, Any]] = []  # Whose writes go back, each with its layout.
         self._map_from = map_from
         self._sent: bytes | Block | PrivateMapping | None = None
         self._view: memoryview | None = None
@@ -176,9 +177,12 @@ class Arrival:
             self.copy_to(_address_of(self._view))
         return self._view
 
-    def differences(self) -> list[Difference]:
-        """Bytes are compared, since a write through `.data` or NumPy leaves no other trace."""
-        sent, owner, nbytes = self._sent, self.storage, self.nbytes
+    def differences(self, storage: Any = None) -> list[Difference]:
+        """Bytes are compared, since a write through `.data` or NumPy leaves no other trace.
+
+        `storage` is compared in place of its own.
+        """
+        sent, owner, nbytes = self._sent, self.storage if storage is None else storage, self.nbytes
         if sent is None or not nbytes:
             return []
         if owner is not None:

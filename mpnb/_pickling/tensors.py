@@ -84,7 +84,8 @@ def _dressed(kind: type, make: Any, parts: Any, trainable: bool, grad: Tensor | 
     if kind is Tensor:
         tensor.requires_grad = trainable
     else:
-        tensor = torch_internals.make_subclass(kind, tensor, trainable)
+        view, tensor = tensor, torch_internals.make_subclass(kind, tensor, trainable)
+        views.follow(parts[0], view, tensor)
     if grad is not None:
         tensor.grad = grad
         if grad.layout is torch.strided and storages.is_from_another_process(

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage
 from mpnb._compat import torch_internals
 from mpnb._pickling import cuda_ipc, mapped_files, storages
 from mpnb._pickling.encoder import INLINE_BELOW, Encoder, Travel, rebuilder, register
-from mpnb._pickling.regions import Arrival, Layout, Region
+from mpnb._pickling.regions import Arrival, Layout, Region, latest
 
 _DTYPES = {name: each for name, each in vars(torch).items() if isinstance(each, torch.dtype)}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -171,7 +171,30 @@ def _view(
     tensor.set_(storage, offset, shape, strides)
     if flags & _CONJUGATE:
         tensor = tensor.conj()
-    return torch_internals.negative_view(tensor) if flags & _NEGATIVE else tensor  # type: ignore[no-any-return]
+    if flags & _NEGATIVE:
+        tensor = torch_internals.negative_view(tensor)
+    elif type(memory) is Arrival and memory.entry.itemsize and not flags:
+        memory.tensors.append((tensor, (dtype, shape, strides, offset)))
+    return tensor
+
+
+def follow(memory: object, view: Tensor, dressed: Tensor) -> None:
+    """The task gets `dressed` in place of the view that has just been made."""
+    if type(memory) is Arrival and memory.tensors and memory.tensors[-1][0] is view:
+        memory.tensors[-1] = dressed, memory.tensors[-1][1]
+
+
+def with_assigned_data(arrival: Arrival) -> UntypedStorage | None:
+    """If a task has run `p.data = ...`: a copy of the storage, as if that had written in place."""
+    storage, copy = latest(arrival.storage), None
+    for tensor, (dtype, shape, strides, offset) in arrival.tensors:
+        if tensor.untyped_storage() is storage:
+            continue
+        fits = (tensor.dtype, tensor.shape, tensor.device) == (dtype, shape, storage.device)
+        if fits and 0 not in strides:
+            copy = storage.clone() if copy is None else copy
+            _on(copy, dtype).as_strided(shape, strides, offset).copy_(tensor.detach())
+    return copy
 
 
 @rebuilder

@@ -34,16 +34,18 @@ class Changes(NamedTuple):
 
 def changes(arrivals: Sequence[Arrival], encoder: Encoder) -> Changes | None:
     """In the worker: what has been written to an item's tensors. `encoder` carries large parts."""
-    patches = []
-    for arrival in dict.fromkeys(arrivals):
-        if itemsize := arrival.entry.itemsize:
-            for offset, former, present in arrival.differences():
-                from mpnb._pickling import elements  # It imports torch.
+    writable = [arrival for arrival in dict.fromkeys(arrivals) if arrival.entry.itemsize]
+    if not writable:
+        return None
+    from mpnb._pickling import elements, views  # They import torch.
 
-                width, mask, values = elements.compare(former, present, itemsize)
-                if values:
-                    sources = encoder.store(mask), encoder.store(values)
-                    patches.append(Patch(arrival.number, offset, width, *sources))
+    patches = []
+    for arrival in writable:
+        for offset, former, present in arrival.differences(views.with_assigned_data(arrival)):
+            width, mask, values = elements.compare(former, present, arrival.entry.itemsize)
+            if values:
+                sources = encoder.store(mask), encoder.store(values)
+                patches.append(Patch(arrival.number, offset, width, *sources))
     return Changes(patches) if patches else None
 
 

@@ -92,3 +92,24 @@ def test_only_the_items_that_succeed_write(pool):
     rows = torch.arange(4.0).view(4, 1)
     pool.map(lambda row: 1 / int(row.sub_(1)), rows, return_exceptions=True)
     assert rows.flatten().tolist() == [-1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("width", [2, 600])
+def test_assigned_data_comes_back(pool, width):
+    def step(net, plain):
+        before = net.weight.data
+        net.weight.data = before + 1
+        net.weight.data[0, 0] = 5
+        plain.data = plain + 2
+        return before
+
+    net, plain = zero_net(width), torch.zeros(3, 4)
+    assert not pool.apply(step, (net, plain[:, 1])).any()
+    assert net.weight.sum() == width * width + 4 and net.weight[0, 0] == 5
+    assert plain.tolist() == [[0, 2, 0, 0]] * 3
+
+
+def test_converting_an_argument_leaves_the_callers_alone(pool):
+    net = zero_net(2)
+    assert pool.starmap(lambda net, rate: train(net.double(), rate), [(net, 1), (net, 2)]) == [1, 2]
+    assert not net.weight.any()

@@ -16,6 +16,9 @@ from typing import Any
 
 import cloudpickle
 
+# By package: the classes whose usual instances are that package's own, and can't be copied.
+_SINGLE = {("mpmath", "MPContext"), ("mpmath", "constant")}
+
 
 def reducer_for(kind: type) -> Callable[[Any], Any] | None:
     if issubclass(kind, BaseException):
@@ -24,12 +27,38 @@ def reducer_for(kind: type) -> Callable[[Any], Any] | None:
         return known
     if issubclass(kind, io.TextIOBase):
         return _reduce_stream
+    if (str(kind.__module__).partition(".")[0], kind.__name__) in _SINGLE:
+        return _reduce_single
+    if hasattr(kind, "__getattr__") and _pickles_by_default(kind):
+        return _reduce_forwarder
     return _reduce_sentinel if _is_featureless(kind) else None
 
 
+def _pickles_by_default(kind: type) -> bool:
+    methods = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+    return all(getattr(kind, name, None) is getattr(object, name, None) for name in methods)
+
+
+def _reduce_forwarder(obj: object) -> Any:
+    """Pickle would ask an empty wrapper for `__setstate__`, and its `__getattr__` would recurse."""
+    parts = obj.__reduce_ex__(5)
+    return (*parts, _set_dict) if type(parts[2]) is dict else parts
+
+
+def _set_dict(obj: object, state: dict[str, Any]) -> None:
+    object.__getattribute__(obj, "__dict__").update(state)
+
+
+def _reduce_single(obj: object) -> Any:
+    package = sys.modules[type(obj).__module__.partition(".")[0]]
+    names = [name for name, value in vars(package).copy().items() if value is obj]
+    return (getattr, (package, names[0])) if names else NotImplemented
+
+
 def _is_featureless(kind: type) -> bool:
-    methods = "__new__", "__init__", "__eq__", "__reduce__", "__reduce_ex__", "__getstate__"
-    return all(getattr(kind, name) is getattr(object, name) for name in methods)
+    methods = "__new__", "__init__", "__eq__"
+    is_bare = all(getattr(kind, name) is getattr(object, name) for name in methods)
+    return is_bare and _pickles_by_default(kind)
 
 
 def _reduce_sentinel(obj: object, stateless: bool = False) -> Any:

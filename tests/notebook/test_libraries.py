@@ -289,3 +289,29 @@ def test_a_scripts_assignments_reach_children_and_theirs(tmp_path):
         print(mpnb.spawn(outer))
     """
     assert run_script(tmp_path, textwrap.dedent(source)).stdout == "[['patched']]\n"
+
+
+def test_names_from_mpmath_work_at_the_notebooks_precision(cell):
+    cell("""
+        from mpmath import matrix, mp, pi, sqrt
+        def f(m): return str(sqrt(2) + pi + (m / 3)[0, 0])
+        with mp.workdps(40):
+            assert pool.map(f, [matrix([[1]])]) == [f(matrix([[1]]))]
+    """)
+
+
+def test_a_modules_whole_namespace_is_not_followed(cell):
+    cell("""
+        import sys
+        sys.__dict__.setdefault("version", "")
+        with mpnb.Pool(1, int) as other:
+            assert other.apply(lambda: sys.stdout.write("")) == 0
+    """)
+
+
+def test_a_computed_query_finds_a_small_series(cell):
+    cell("""
+        import pandas as pd
+        frame, wanted = pd.DataFrame({"a": range(9)}), pd.Series([2, 3])
+        assert pool.map(lambda text: len(frame.query(text)), ["a in @wanted"]) == [2]
+    """)

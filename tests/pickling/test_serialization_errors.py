@@ -41,9 +41,9 @@ CULPRITS = {
     ),
     "class attribute": (
         "class A: guard = lock\npool.apply(A)",
-        "`A` has the attribute `A.guard`, which is a `_thread.lock`",
+        "`A` has the attribute `guard`, which is a `_thread.lock`",
     ),
-    "default": ("def f(guard=lock): pass\npool.apply(f)", "`f` has the attribute `f.__defaults__`"),
+    "default": ("def f(guard=lock): pass\npool.apply(f)", "`f` has the attribute `__defaults__`"),
     "partial": ("pool.apply(functools.partial(same, x=lock))", "`.keywords['x']` is a `_thread"),
     "bound method": (
         "class A:\n  __slots__ = 'guard'\n  def f(self): pass\n"

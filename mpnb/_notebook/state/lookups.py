@@ -46,10 +46,11 @@ def guesses(names: CodeNames, namespace: dict[str, Any]) -> Iterator[str]:
 def _is_simple(value: Any) -> bool:
     kind = type(value)
     if kind in bulk.CONTAINERS:
-        return kind is not dict and all(map(_is_simple, value))
+        return all(map(_is_simple, value.values() if kind is dict else value))
     is_timestamp = any(base.__module__ == "datetime" for base in kind.__mro__)
-    is_small_array = kind.__module__ == "numpy" and getattr(value, "size", 0) < 1 << 16
-    return kind in ATOMS or is_timestamp or is_small_array
+    is_array = str(kind.__module__).partition(".")[0] in ("numpy", "pandas")
+    size = getattr(value, "size", None) if is_array else None
+    return kind in ATOMS or is_timestamp or (type(size) is int and size < 1 << 16)
 
 
 def submodules(package: types.ModuleType | str, names: frozenset[str]) -> Iterator[str]:

@@ -256,6 +256,11 @@ def _matplotlib(matplotlib: Any) -> Iterator[Setting]:
     yield Setting("matplotlib", read, matplotlib.rcParams.__setitem__, probe)
 
 
+def _mpmath(mpmath: Any) -> Iterator[Setting]:
+    write = functools.partial(setattr, mpmath.mp, "prec")
+    yield _values("mpmath", {"precision": (lambda: mpmath.mp.prec, write)})
+
+
 def _gymnasium(gymnasium: Any) -> Iterator[Setting]:
     yield _registry("Gymnasium's registry", gymnasium.registry)
 
@@ -282,6 +287,7 @@ LIBRARIES: dict[str, Callable[[Any], Iterator[Setting]]] = {
     "pandas": _pandas,
     "sklearn": _sklearn,
     "matplotlib": _matplotlib,
+    "mpmath": _mpmath,
     "gymnasium": _gymnasium,
     "transformers": _transformers,
 }

@@ -173,7 +173,9 @@ def assignments() -> dict[str, Targets]:
     for (name, *steps), assigned in _targets.items():
         for start in _meanings(str(name)):
             module, path = _split((*start, *steps))
-            if not module or not path or path[0] in _NOT_FOLLOWED.get(module, ()):
+            if not module or path in ((), ("__dict__",)):
+                continue
+            if path[0] in _NOT_FOLLOWED.get(module, ()):
                 continue
             value = places.read(sys.modules[module], path)
             if assigned or type(value) in (list, dict, set):

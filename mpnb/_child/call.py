@@ -53,9 +53,8 @@ class Call:
         self._link = link
         self._loaded = loaded
         self._handles = list(handles)
-        self._extras: set[int] = set()
         self._common: tuple[int, Common] | None = None
-        self._was_seeded = False
+        profile.renew_streams()
 
     def with_dataclasses(self, batch: RunBatch, handles: Sequence[Handle]) -> RunBatch:
         if batch.dataclass_type is None:
@@ -78,7 +77,6 @@ class Call:
                 item, keywords = item
         seed = None
         if batch.seeds:
-            self._was_seeded = True
             seed = profile.seed_everything(
                 batch.seeds[self._link.record[record.POSITION] - batch.first]
             )
@@ -110,9 +108,8 @@ class Call:
             raise diagnose.unloadable("the task's argument", error)  # noqa: B904
 
     def _define(self, extra: int | None, batch: RunBatch, handles: Sequence[Handle]) -> None:
-        if extra is not None and extra not in self._extras:
-            self._loaded.add(batch.extras[extra])
-            self._extras.add(extra)
+        if extra is not None:
+            self._loaded.use_extra(extra, batch.extras[extra])
 
     def check(self) -> None:
         """Look for what the items so far have changed, so that the next ones get it put back."""
@@ -124,8 +121,8 @@ class Call:
     def end(self) -> None:
         for notice in self._loaded.end():
             self._link.send(Notice(notice))
-        if self._was_seeded:  # Or the next call would draw the same numbers after each such one.
-            profile.seed_afresh()
+        if self._loaded.is_setup:
+            profile.keep_streams()
 
 
 def _unpack(wire: PackedItem) -> tuple[Any, list[regions.Arrival]]:

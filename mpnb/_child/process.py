@@ -23,6 +23,7 @@ def _load(link: Parent) -> Any:
     work, handles = link.expect(protocol.RunProcess)
     restored = Restored(work.payload)
     _definitions.append(restored.definitions)
+    profile.renew_streams()
     link.send(protocol.Ready())
     return restored.root
 

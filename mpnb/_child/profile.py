@@ -1,5 +1,7 @@
 """Who a child is, and the share of the machine that it gets."""
 
+import itertools
+import pickle
 import random
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -28,7 +30,9 @@ class Worker:
 
 
 current: Profile | None = None
-_own_stream = random.Random()
+_calls = itertools.count()
+_fresh_streams: object = None  # Their state when they were last seeded for this child.
+_own_seed: int | None = None  # torch's, if set-up code has used the streams.
 
 
 def worker() -> Worker:
@@ -41,10 +45,11 @@ def worker() -> Worker:
 
 
 def adopt(profile: Profile) -> None:
-    global current
+    global current, _fresh_streams
     current = profile._replace(threads=1)  # As the fork server has.
     resize(profile.count, profile.threads)
-    _own_stream.seed(seed_everything(profile.seed))
+    seed_everything(profile.seed)
+    _fresh_streams = _streams()
 
 
 def resize(count: int, threads: int) -> None:
@@ -81,5 +86,30 @@ def seed_everything(entropy: tuple[int, ...]) -> int:
     return seed + 1
 
 
-def seed_afresh() -> None:
-    seed_everything((_own_stream.getrandbits(64),))
+def renew_streams() -> None:
+    """Before a call. An import or an earlier task may have seeded every child alike."""
+    global _fresh_streams
+    import torch
+
+    assert current
+    number = next(_calls)
+    if _own_seed != torch.initial_seed() and _streams() != _fresh_streams:
+        seed_everything((*current.seed, number) if number else current.seed)
+        _fresh_streams = _streams()
+
+
+def keep_streams() -> None:
+    """After set-up code. If it has seeded them, they go on until something else does."""
+    global _own_seed
+    import torch
+
+    if _streams() != _fresh_streams:
+        _own_seed = torch.initial_seed()
+
+
+def _streams() -> object:
+    import numpy
+    import torch
+
+    in_numpy = pickle.dumps(numpy.random.get_state(legacy=False))
+    return random.getstate(), in_numpy, torch.get_rng_state().numpy().tobytes()

@@ -135,11 +135,13 @@ class _Rank:
             loaded.end()
 
     def _invoke(self, function: Callable[[int], Any], count_steps: bool) -> Any:
+        profile.renew_streams()
         self._link.send(protocol.Began())
         try:
             with self._stop.allowed(count_steps):
                 result = function(profile.worker().index)
         finally:
+            profile.keep_streams()
             reporting.flush(finished=True)
         gpu.settle(self._link)
         return result

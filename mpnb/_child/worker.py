@@ -80,7 +80,9 @@ class _Worker:
             profile.select_device()
             if payload:
                 initializer = workspace.LoadedCall(payload, setup=True)
+                profile.renew_streams()
                 initializer.before_item(None)()
+                profile.keep_streams()
                 initializer.end()
         except SystemExit:
             raise
@@ -120,8 +122,9 @@ class _Worker:
         if self._call is None:
             assert self._announced
             (payload, is_setup), handles = self._announced
-            environment.apply(*self._environment, setup=is_setup)
-            self._call = Call(self._link, workspace.LoadedCall(payload, setup=is_setup), handles)
+            environment.apply(*self._environment, setup=is_setup, reseeds=True)
+            loaded = workspace.LoadedCall(payload, setup=is_setup, reseeds=True)
+            self._call = Call(self._link, loaded, handles)
         return self._call
 
     def _end_call(self) -> None:

@@ -3,8 +3,8 @@
 
 def lost_change(name: str) -> str:
     return (
-        f"A task changed its worker's copy of {name}; the notebook's is unchanged. "
-        "Return what you need from the task."
+        f"A task changed its worker's copy of {name}; the notebook's is unchanged, but that "
+        "worker's later items saw the change. Change a copy, and return what you need."
     )
 
 

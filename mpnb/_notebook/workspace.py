@@ -4,7 +4,6 @@ What was loaded is kept, with a baseline, and serves the next call if it still m
 two things last: what set-up code makes or changes, and a name that a task assigns with `global`.
 """
 
-import collections
 import gc
 import pickle
 from collections.abc import Callable, Collection, Iterable
@@ -26,6 +25,7 @@ from mpnb._pickling.definitions import EMPTY, MAIN
 
 _MAX_SEARCHED = 100_000  # Objects.
 _MAX_EXTRAS = 256
+_MAX_DEAR_EXTRAS = 4  # Those with tensors or generators, which take work at every batch or item.
 _SPOILED = object()  # The version of what stays bound only until a call brings it again.
 
 
@@ -66,13 +66,16 @@ def _hide_globals(shown: Collection[Key]) -> None:
 
 
 class LoadedCall:
-    def __init__(self, payload: bytes, *, setup: bool) -> None:
+    def __init__(self, payload: bytes, *, setup: bool, reseeds: bool = False) -> None:
+        """Without `reseeds`, the random generators in globals are exact copies."""
         global _latest_keys
         call: CallPayload = pickle.loads(payload)
-        self._setup = setup
+        self.is_setup, self._reseeds = setup, reseeds
         self._generations = call.generations
         self._sources: dict[Key, Restored] = {}  # Each unit of this call, and what brought it.
-        self._extras: collections.deque[Restored] = collections.deque()
+        self._extras: dict[int, Restored] = {}
+        self._dear_extras: list[int] = []
+        self._latest_extra: int | None = None
         self._assigned: set[Key] = set()
         self._bindings: dict[int, tuple[Any, dict[str | int, Any]]] = {}
         self._trained: list[Key] = []  # These are put back before every item,
@@ -87,6 +90,7 @@ class LoadedCall:
             each.apply()
             self._watch(each)
         self._code = code = Restored(call.capture, for_call=True)
+        self._root_source = code  # Or an extra that is tied to the function's data.
         self._watch(code)
         _hide_globals(self._sources)
         _drop_data(kept=_latest_keys.union(self._sources))
@@ -95,24 +99,52 @@ class LoadedCall:
         self._root_is_new = True
         self._root = Reused(self._load_root, call.holds_data) if call.holds_data else None
 
-    def add(self, payload: bytes) -> None:
-        """Load what only the items need."""
-        self._settle_attributes(self._bindings.keys() & pickle.loads(payload).skeletons)
-        self._extras.append(Restored(payload, for_call=True))
-        self._watch(self._extras[-1])
-        if len(self._extras) > _MAX_EXTRAS:  # An endless stream may bring a closure an item.
-            self._release(self._extras.popleft())
+    def use_extra(self, number: int, payload: bytes) -> None:
+        """Load what only some items need, unless that is here and still tied to the rest."""
+        if number == self._latest_extra:
+            return
+        extra = self._extras.get(number)
+        if not extra or extra.is_parted() or (ROOT in extra.groups and extra != self._root_source):
+            self._load_extra(number, payload)
+        self._latest_extra = number
 
-    def _release(self, extra: Restored) -> None:
-        keys = {
-            key for key in extra.groups if key.owner != MAIN and self._sources.get(key) is extra
-        }
-        if keys.isdisjoint([*self._trained, *self._seeded]):
-            self._settle_attributes(self._bindings.keys() & {key.owner for key in keys})
-            for key in keys:
-                del self._sources[key]
-                if key in held and not held[key].lasts:
-                    del held[key]
+    def _load_extra(self, number: int, payload: bytes) -> None:
+        # Releasing comes first, since it assigns variables that the new closures may share.
+        if len(self._dear_extras) > _MAX_DEAR_EXTRAS:
+            self._release(self._dear_extras.pop(0))
+        if len(self._extras) > _MAX_EXTRAS:  # An endless stream may bring a closure an item.
+            self._release(next(iter(self._extras)))
+        self._settle_attributes(self._bindings.keys() & pickle.loads(payload).skeletons)
+        extra = Restored(payload, for_call=True)
+        self._extras.pop(number, None)
+        self._extras[number] = extra
+        self._watch(extra)
+        if self._root and ROOT in extra.groups:
+            self._root_source, self._root_is_new = extra, True
+            self._root.discard()
+        if any(held[key].weights or key in self._seeded for key in self._keys_of(extra)):
+            self._dear_extras.append(number)
+
+    def _keys_of(self, extra: Restored) -> set[Key]:
+        """The data of the closures and classes that only items need."""
+        keys = (extra.groups.keys() & held.keys()) - self._code.groups.keys()
+        return {key for key in keys if key.owner != MAIN and self._sources.get(key) is extra}
+
+    def _release(self, number: int) -> None:
+        extra = self._extras.pop(number, None)
+        if extra is None:
+            return
+        keys = self._keys_of(extra)
+        self._settle_attributes(self._bindings.keys() & {key.owner for key in keys})
+        for key in keys:
+            del self._sources[key]
+            if not held[key].lasts:
+                del held[key]
+        self._seeded = [key for key in self._seeded if key not in keys]
+        for key in keys.intersection(self._trained):  # What it was tied to must still be put back.
+            self._trained.remove(key)
+            tied = extra.groups[key].versions.keys() & self._sources.keys()
+            self._trained += [] if tied.intersection(self._trained) else [*tied][:1]
 
     def _watch(self, restored: Restored) -> None:
         self._assigned |= restored.manifest.assigned
@@ -126,7 +158,7 @@ class LoadedCall:
                 entry.weights = Weights.of(entry.baseline)
                 entry.surface = Surface(entry.value, entry.baseline)
             found = entry.baseline.generators if entry.baseline else []
-            if found and self._setup:
+            if found and not self._reseeds:
                 self._drawn_from.append((entry, found, generators.states(found)))
             elif found:
                 self._seeded = sorted({*self._seeded, key}, key=lambda each: each.title)
@@ -159,17 +191,17 @@ class LoadedCall:
         if not self._root_is_new:
             self._reload(ROOT)
         self._root_is_new = False
-        return self._code.root
+        return self._root_source.root
 
     def _reload(self, key: Key) -> None:
-        for each in self._sources.get(key, self._code).reload(key):
+        for each in self._sources.get(key, self._root_source).reload(key):
             if each in self._seeded:
                 baseline = held[each].baseline = Baseline(held[each].value)
                 generators.reseed(baseline.generators, None, each.title)
 
     def check(self) -> list[str]:
         """Look for changes that would make one item depend on another."""
-        if self._setup:
+        if self.is_setup:
             return []
         is_late, self._checked = self._checked, True
         said = [self._root.check()] if self._root else []
@@ -182,7 +214,8 @@ class LoadedCall:
         for key in sorted(trained, key=lambda key: not callable(held[key].value)):  # Models first.
             self._tied_names |= _names_bound_to(held[key])
             if not any(each in self._sources[key].groups[key].versions for each in self._trained):
-                said.append(notice(key.title))
+                is_told = any(each.title == key.title for each in self._trained)
+                said += [] if is_told else [notice(key.title)]
                 self._trained.append(key)
             held[key].weights = None
         return [each for each in said if each]
@@ -194,17 +227,17 @@ class LoadedCall:
         for key in self._tied_names:
             self._unassign(key)
         changed = {key: entry for key, entry in self._entries() if _is_changed(entry)}
-        said = [] if self._setup else self._report(changed)
-        if self._setup:
+        said = [] if self.is_setup else self._report(changed)
+        if self.is_setup:
             self._make_own(changed)
         changed.update((key, held[key]) for key in self._trained if key in held)
         for entry in changed.values():
-            for key in () if self._setup else _names_bound_to(entry):
+            for key in () if self.is_setup else _names_bound_to(entry):
                 self._unassign(key)
         # What was loaded with a changed unit may have been changed through it.
         loads = {id(entry.bulks) for entry in changed.values()}
         for key, entry in list(held.items()):
-            is_checked = self._setup and key in self._sources
+            is_checked = self.is_setup and key in self._sources
             if id(entry.bulks) in loads and not (entry.lasts or is_checked):
                 held[key] = Held(_SPOILED, entry.value)
         self._sources, self._trained, self._assigned = {}, [], set()
@@ -216,12 +249,13 @@ class LoadedCall:
 
     def _report(self, changed: dict[Key, Held]) -> list[str]:
         told = {each for key in self._trained for each in self._sources[key].groups[key].versions}
-        return [
-            notices.lost_change(key.title)
+        titles = [
+            key.title
             for key, entry in changed.items()
             if key not in told and entry.baseline and entry.baseline.is_known
             if _is_named(key) and entry.surface and entry.surface.shows_the_change()
         ]
+        return list(map(notices.lost_change, titles + twins.find_changed()))
 
     def _make_own(self, changed: dict[Key, Held]) -> None:
         """What an own object refers to is own too: its optimizer must keep the model's weights."""
@@ -234,13 +268,13 @@ class LoadedCall:
             entry.own = not reached.isdisjoint(_data_in(entry))
 
     def _note_assignments(self) -> None:
-        watched = (key for key in self._sources if key.kind == GLOBAL and self._setup)
+        watched = (key for key in self._sources if key.kind == GLOBAL and self.is_setup)
         for key in {*self._assigned, *watched}:
             entry = held.get(key) or Held()
             if _bound_value(key) is not entry.value and not entry.own:
                 held[key] = entry
-                entry.own = self._setup
-                entry.rebound = None if self._setup else self._generations.get(str(key.name), 0)
+                entry.own = self.is_setup
+                entry.rebound = None if self.is_setup else self._generations.get(str(key.name), 0)
 
     def _unassign(self, key: Key) -> None:
         entry, namespace = held.get(key) or Held(), definitions.namespace(key.owner)
@@ -259,9 +293,9 @@ class LoadedCall:
                 wanted = entry.value if entry else before.get(name, EMPTY)
                 if now.get(name, EMPTY) is wanted or (entry and entry.own):
                     continue
-                if self._setup and entry:
+                if self.is_setup and entry:
                     entry.own = True
-                elif self._setup:
+                elif self.is_setup:
                     own.add(name)
                 elif name in before:
                     definitions.assign(obj, name, wanted)

@@ -391,3 +391,9 @@ def test_a_module_follows_however_it_was_loaded(cell, kernel, load):
         cell("lib.lr = 5\nassert [pool.map(f, [n])[0][0] for n in (1, 2)] == [6, 7]")
     finally:
         cell("sys.modules.pop('lib', None)\nsys.path[:] = [p for p in sys.path if p != 'lib.zip']")
+
+
+def test_a_tasks_change_to_a_modules_list_is_named_unless_it_is_private(cell, write):
+    write("lib", "seen, _cache = [], {}\ndef work(i): seen.append(i); _cache[i] = i")
+    run = cell("import lib\npool.map(lib.work, range(4))\npool.broadcast(int)")
+    assert run.stderr.count("`lib.seen`") == 1 and "_cache" not in run.stderr

@@ -401,3 +401,152 @@ def test_a_loop_that_spends_its_time_checking_a_global_is_told_once(one):
         for job in [pool.apply_async(f) for _ in range(30)]: job.get()
     """)
     assert said(run).count("`slow`") == 1 and "`quick`" not in said(run)
+
+
+def test_a_broadcast_draws_differently_in_each_worker_and_an_initializer_alike(cell):
+    cell("""
+        rng = np.random.default_rng(0)
+        def draw(): return rng.random()
+        assert len({*pool.broadcast(draw), *pool.broadcast(draw)}) == 4
+        def begin(): global first; first = draw()
+        with mpnb.Pool(2, begin, show=False) as other:
+            assert other.broadcast(lambda: first) == [draw()] * 2
+    """)
+
+
+STREAMS = """
+        import random
+        def draws(_=0): return torch.rand(2).sum().item(), np.random.rand(), random.random()
+        def are_distinct(rows): return all(len(set(each)) == len(rows) for each in zip(*rows))
+        def seed(_=0): torch.manual_seed(0), np.random.seed(0), random.seed(0)
+"""
+
+
+@pytest.mark.parametrize("seed", ["seed", "lambda _: np.random.seed(0)"])
+def test_a_tasks_seed_does_not_reach_the_next_call(one, seed):
+    one(f"""{STREAMS}
+        rows = []
+        for _ in range(3):
+            pool.map({seed}, [0])
+            rows += pool.map(draws, [0])
+        assert are_distinct(rows)
+    """)
+
+
+def test_a_module_that_seeds_at_import_does_not_make_children_alike(cell):
+    cell(f"""{STREAMS}
+        open("seeding.py", "w").write(
+            "import numpy, random, torch\\n"
+            "torch.manual_seed(0), numpy.random.seed(0), random.seed(0)"
+        )
+        __import__("importlib").invalidate_caches()
+        import seeding
+        queue = mpnb.Queue()
+        process = mpnb.Process(target=lambda: queue.put(draws()))
+        process.start()
+        assert are_distinct([queue.get(), *pool.broadcast(draws), *mpnb.spawn(draws, nprocs=2)])
+        process.join()
+        del __import__("sys").modules["seeding"], seeding
+    """)
+
+
+def test_a_seed_from_set_up_code_lasts(set_up):
+    set_up(f"""{STREAMS}
+        pool.broadcast(seed), seed()
+        assert pool.map(draws, [0]) + pool.map(draws, [0]) == [draws(), draws()]
+    """)
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        ("iter([1, 2])", "next(state)"),
+        ("torch.optim.SGD([torch.ones(1)], 1)", "state.param_groups[0]['lr'] = 2"),
+        ("np.random.SeedSequence(0)", "state.spawn(1)"),
+        ("types.SimpleNamespace(a=np.zeros(3))", "state.a[0] = 1"),
+        ("pd.DataFrame({'a': [1.0]})", "state['a'] += 1"),
+        ("pd.DataFrame({'a': np.zeros(10**6)})", "state.loc[5, 'a'] = 1"),
+        ("{'x': pd.DataFrame({'a': [1]})}", "state['x']['b'] = 'new'"),
+    ],
+)
+def test_a_lost_change_to_other_data_is_named(one, make, change):
+    source = f"import types, pandas as pd\nstate = {make}\ndef f(_): {change}\npool.map(f, [0])"
+    assert "`state`" in said(one(source + THEN_WAIT))
+
+
+def test_reading_a_frame_or_a_cached_property_is_no_change(one):
+    run = one(
+        """
+        import functools, pandas as pd
+        frame = pd.DataFrame({"a": range(9), "b": "x"}, pd.date_range("2020", periods=9))
+        frame["c"] = pd.array([1] * 9, "Int64")
+        class Data:
+            def __init__(self): self.frame = frame.reset_index().set_index("index")
+            @functools.cached_property
+            def total(self): return self.frame.loc["2020-01-03"].a
+        data = Data()
+        pool.map(lambda _: (frame.groupby("b").a.sum(), frame.loc["2020-01-03"], data.total), [0])
+        pool.map(abs, [1])
+        """
+    )
+    assert not said(run)
+
+
+@pytest.mark.parametrize(
+    "function",
+    ["lambda step: train(net, step)", "functools.partial(train, net)", "closure(net)"],
+)
+def test_a_global_that_only_items_reach_is_tied_to_the_functions(one, function):
+    one(f"""
+        import functools
+        net = nn.Linear(1, 1)
+        nn.init.zeros_(net.bias)
+        slow, fast = (torch.optim.SGD(net.parameters(), rate) for rate in (1, 2))
+        def train(net, step):
+            net.bias.sum().backward()
+            step()
+            return net.bias.item()
+        def closure(net): return lambda step: train(net, step)
+        steps = [lambda: slow.step(), lambda: fast.step(), int] * 3
+        function = {function}
+        for call in pool.map, pool.imap:
+            assert list(call(function, steps)) == [-1, -2, 0] * 3
+    """)
+
+
+def test_closures_as_items_are_independent_and_do_not_pile_up(one):
+    one("""
+        import gc
+        class Net(nn.Linear): pass
+        def thunks(net):
+            def train(): return net.bias.data.add_(1).item()
+            return [(lambda i: lambda: train())(i) for i in range(20)]
+        def direct(net): return [lambda: net.bias.data.add_(1).item() for _ in range(20)]
+        net = Net(1, 1)
+        assert len(set(pool.map(lambda f: f(), direct(net) * 2))) == 1
+        assert len(set(pool.map(lambda f: f(), thunks(net)))) == 1
+        def count(): gc.collect(); return sum(type(each) is Net for each in gc.get_objects())
+        assert pool.map(lambda f: f(), [*direct(net), count])[-1] < 10
+    """)
+
+
+@pytest.mark.parametrize("change", ["net[i].requires_grad_(False)", "net[i] = nn.Identity()"])
+def test_a_frozen_or_replaced_layer_is_put_back(one, change):
+    one(f"""
+        net = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+        def ablate(i):
+            {change}
+            return sum(each.requires_grad for each in net.parameters())
+        assert pool.map(ablate, [0, 1] * 3) == [2] * 6
+    """)
+
+
+def test_a_wrapper_that_forwards_attributes_travels(one):
+    one("""
+        class Wrapper:
+            def __init__(self, inner): self.inner, self.me = inner, self
+            def __getattr__(self, name): return getattr(self.inner, name)
+        wrapped = Wrapper([1, 1])
+        got = pool.apply(lambda other: Wrapper(wrapped.inner + other.me.inner), (wrapped,))
+        assert got.count(1) == 4 and got.me is got
+    """)

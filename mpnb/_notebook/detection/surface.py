@@ -4,11 +4,14 @@ Tokenizers, estimators and compiled models fill caches as they work. Those are u
 change, but they deserve no notice.
 """
 
+import functools
 import itertools
 import sys
+import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from mpnb._notebook import origins
 from mpnb._notebook.detection import bulk
 from mpnb._notebook.detection.changes import Baseline
 from mpnb._notebook.detection.immutables import is_immutable
@@ -16,6 +19,14 @@ from mpnb._pickling import definitions
 from mpnb._pickling.encoder import ATOMS
 
 _MAX_PARTS = 10_000
+_MAX_DATA = 100  # Of the arrays inside one value, and of a frame's columns, so many are looked at.
+# Using one of these changes it only if that is the point. By module, so that none is imported.
+_DATA_KINDS = {
+    "builtins": ["bytearray"],
+    "collections.abc": ["Iterator"],
+    "numpy": ["ndarray"],
+    "numpy.random": ["SeedSequence"],
+}
 
 
 class Surface:
@@ -23,27 +34,55 @@ class Surface:
 
     def __init__(self, value: Any, whole: Baseline) -> None:
         self._value, self._whole = value, whole
-        self._parts = _parts_of(value)
+        self._parts, kinds = _parts_of(value), _data_kinds()
+        data: list[Any] = [part for part in self._parts[1:] if issubclass(type(part), kinds)]
+        kinds = _frame_kinds()
+        data += [_Numbers(part) for part in self._parts if issubclass(type(part), kinds)]
+        self._data = Baseline(data[:_MAX_DATA]) if data else None
 
     def shows_the_change(self) -> bool:
         """Call it once the value is known to have changed."""
         now = _parts_of(self._value)
         if list(map(id, now)) != list(map(id, self._parts)):
             return True
-        is_container = type(self._value) in bulk.CONTAINERS
-        return _is_bytes(self._value) or (is_container and all(map(_is_open, self._whole.met)))
+        if _is_data(self._value) or (
+            self._data and self._data.is_known and not self._data.matches()
+        ):
+            return True
+        return type(self._value) in bulk.CONTAINERS and all(map(_is_open, self._whole.met))
 
 
-def _is_bytes(value: Any) -> bool:
-    array = getattr(sys.modules.get("numpy"), "ndarray", bytearray)
-    return issubclass(type(value), (bytearray, array))
+class _Numbers(NamedTuple):
+    """Pickles as a frame's shape and numbers, since reading a frame may change its own pickle."""
+
+    frame: Any
+
+    def __reduce__(self) -> Any:
+        frame = self.frame
+        columns = itertools.islice(frame.items(), _MAX_DATA) if frame.ndim > 1 else [(0, frame)]
+        arrays = [each.values for _, each in columns if each.dtype.kind in "biufc"]
+        return tuple, ((frame.shape, [each for each in arrays if _is_data(each)]),)
+
+
+def _frame_kinds() -> tuple[type, ...]:
+    pandas = sys.modules.get("pandas")
+    return (pandas.DataFrame, pandas.Series) if pandas else ()
+
+
+def _data_kinds() -> tuple[type, ...]:
+    places = [(sys.modules.get(module), names) for module, names in _DATA_KINDS.items()]
+    return tuple(getattr(module, name) for module, names in places if module for name in names)
+
+
+def _is_data(value: Any) -> bool:
+    return issubclass(type(value), _data_kinds())
 
 
 def _is_open(part: Any) -> bool:
     """Whether any change to it is the user's."""
     kind = type(part)
     is_users = kind in bulk.CONTAINERS or definitions.is_definition(kind)
-    return is_users or is_immutable(part) or _is_bytes(part) or kind.__name__ == "PickleBuffer"
+    return is_users or is_immutable(part) or _is_data(part) or kind.__name__ == "PickleBuffer"
 
 
 def _parts_of(value: Any) -> list[Any]:
@@ -64,9 +103,23 @@ def _visible(value: Any) -> Iterator[Any]:
             itertools.islice(dict.values(value), _MAX_PARTS) if isinstance(value, dict) else ()
         )
         yield from itertools.islice(reversed(value), 1) if isinstance(value, list | dict) else ()
-    elif is_module or hasattr(kind, "fit") or definitions.is_definition(kind):
+    elif torch and issubclass(kind, torch.optim.Optimizer):
+        yield value.param_groups
+    elif is_module or hasattr(kind, "fit") or _is_record(kind):
         yield from value.children() if is_module else ()
         for name, setting in (vars(value) if kind.__dictoffset__ else {}).items():
             # A module's tensors are watched more closely, by `training`.
-            if not (name.startswith("_") or (is_module and type(setting) not in ATOMS)):
+            if not (_is_cache(kind, name) or (is_module and type(setting) not in ATOMS)):
                 yield setting
+
+
+def _is_record(kind: type) -> bool:
+    is_namespace = kind is types.SimpleNamespace or kind.__module__ == "argparse"
+    is_users = definitions.is_definition(kind) or origins.is_users(sys.modules.get(kind.__module__))
+    return is_namespace or is_users
+
+
+def _is_cache(kind: type, name: str) -> bool:
+    return name.startswith("_") or any(
+        type(vars(base).get(name)) is functools.cached_property for base in kind.__mro__
+    )

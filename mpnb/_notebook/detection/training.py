@@ -13,6 +13,7 @@ class Weights:
     def __init__(self, whole: Baseline, tensors: list[Any]) -> None:
         self._elements = Baseline(list(map(_Elements, tensors)))
         ids, module = set(map(id, tensors)), sys.modules["torch"].nn.Module
+        ids.update(id(part) for part in whole.met if isinstance(part, module))  # Layers too.
         holders = [vars(part) if isinstance(part, module) else part for part in whole.met]
         self._places = [
             (holder, key, value)
@@ -47,5 +48,6 @@ class _Elements(NamedTuple):
 
     def __reduce__(self) -> Any:
         with contextlib.suppress(ValueError):  # A lazy parameter has no elements yet.
-            return tuple, ((self.tensor.detach(), self.tensor.is_leaf and self.tensor.grad),)
+            tensor = self.tensor
+            return tuple, ((tensor.detach(), tensor.requires_grad, tensor.is_leaf and tensor.grad),)
         return tuple, ()

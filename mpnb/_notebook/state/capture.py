@@ -90,7 +90,7 @@ class _Walk:
         if unit.mutable and key != ROOT:
             self.checks.append(lambda: unit.matches(unit.value))
 
-    def run(self) -> Capture:
+    def run(self, beside: Capture | None = None) -> Capture:
         """Take what is surely needed, and then what may be, as far as that can be pickled."""
         __tracebackhide__ = True
         try:
@@ -101,7 +101,21 @@ class _Walk:
             self._follow()
         except SerializationError as error:
             raise error.with_traceback(None) from error.__cause__
+        if beside:
+            self._take_tied(beside)
         return self._finish()
+
+    def _take_tied(self, beside: Capture) -> None:
+        """An optimizer that only an item reaches must still work on the function's model."""
+        tied: dict[Key, Unit] = {}
+        todo = [unit for unit in self.units.values() if unit.mutable]
+        for unit in todo:  # It grows.
+            for key, other in beside.units.items():
+                if other.mutable and key not in tied and not unit.parts.isdisjoint(other.parts):
+                    tied[key] = other
+                    todo.append(other)
+        if all(unit.matches(unit.value) for unit in tied.values()):  # As they were at the call.
+            self.units |= tied
 
     def _follow(self) -> None:
         while self.todo:
@@ -327,4 +341,4 @@ def capture_definitions(
         walk = _Walk(options, remember, optional, notebook, beside.definitions if beside else skip)
         walk.seen.update(Key(GLOBAL, MAIN, name) for name in (beside.names if beside else ()))
         walk.todo += needed.items()
-        return walk.run()
+        return walk.run(beside)

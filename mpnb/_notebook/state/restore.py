@@ -104,9 +104,9 @@ class Restored:
 
     def _build(self, token: int) -> Any:
         skeleton = self.manifest.skeletons.get(token)
-        if token in self._built or skeleton is None:
-            return self.definitions.get(token)
         obj = definitions.known(token)
+        if token in self._built or skeleton is None:
+            return obj
         if obj is None:
             obj = definitions.build(token, *units.load(skeleton.wire))
         elif self._only_missing:
@@ -147,6 +147,15 @@ class Restored:
         if entry is None or sibling is None or entry.bulks is not sibling.bulks:
             return False
         return bool(entry.version == self.groups[key].versions[key])
+
+    def is_parted(self) -> bool:
+        """Whether a unit has since been dropped, or loaded apart from those that go with it."""
+        for group in self.manifest.groups:
+            entries = [held.get(key) for key in group.versions if key != ROOT]
+            loads = {id(entry.bulks) for entry in entries if entry and not entry.lasts}
+            if None in entries or len(loads) > 1:
+                return True
+        return False
 
     def _is_missing(self, key: Key) -> bool:
         if key.kind != GLOBAL:

@@ -133,11 +133,11 @@ def import_quietly(wanted: Imports) -> None:
         imports.import_quietly(wanted.names)
 
 
-def apply(payload: bytes, handles: Sequence[Handle], *, setup: bool = False) -> None:
+def apply(payload: bytes, handles: Sequence[Handle], *, setup: bool, reseeds: bool = False) -> None:
     """In a child, at the start of each call. What a `setup` call changes is the child's own."""
     global _applied, _author
     __tracebackhide__ = True
-    twins.is_in_task = not setup
+    twins.reseeds = reseeds
     _review()
     if _applied is None or payload != _applied[0]:
         _applied = None

@@ -8,6 +8,7 @@ from mpnb._notebook.detection import generators
 from mpnb._notebook.detection.bulk import Bulk
 from mpnb._notebook.detection.changes import Baseline
 from mpnb._notebook.detection.immutables import is_immutable
+from mpnb._notebook.detection.surface import Surface
 from mpnb._notebook.detection.training import Weights
 from mpnb._notebook.state import restore
 from mpnb._notebook.state.restore import Restored
@@ -25,6 +26,7 @@ class _Twin:
     group: Group | None  # That it was made from. None once a task has spoiled it.
     baseline: Baseline | None = None  # None if it can't change, or is set-up code's own.
     held: list[object] = field(default_factory=list)
+    surface: Surface | None = None  # If a task's change to it deserves a notice.
 
 
 _groups: dict[int, Group] = {}  # The notebook's, by the serial of each member.
@@ -35,7 +37,7 @@ _claimed: set[int] = set()  # The ids of the twins' objects.
 _with_tensors: dict[int, Weights] = {}
 trained: set[int] = set()  # Those that this call's tasks change. Each item gets them anew.
 _unseeded: list[Any] = []
-is_in_task = False  # Ranks and processes get exact copies of random generators; tasks do not.
+reseeds = False  # Ranks, processes and initializers get exact copies of random generators.
 
 
 def expect(groups: list[Group]) -> None:
@@ -54,7 +56,7 @@ def _drop(serial: int) -> None:
 
 
 def seed_generators() -> None:
-    if is_in_task and _unseeded:
+    if reseeds and _unseeded:
         generators.reseed(_unseeded, None, "")
         _unseeded.clear()
 
@@ -105,6 +107,8 @@ def get(serial: int, title: str) -> Any:
         _drop(each)
         _twins[each] = _Twin(obj, title, place, group, baseline, [*code, bulks])
         _claimed.add(id(obj))
+        if baseline and "._" not in title:  # A private name is likely a cache.
+            _twins[each].surface = Surface(obj, baseline)
         if baseline and (weights := Weights.of(baseline)):
             _with_tensors[each] = weights
         if baseline and baseline.generators:
@@ -144,6 +148,19 @@ def find_trained() -> list[str]:
             trained.update(_groups[serial].versions)
             titles.append(twin.title)
     return titles
+
+
+def find_changed() -> list[str]:
+    """The titles of the other values that this call's tasks have changed."""
+    if _watch and _watch.is_same():
+        return []
+    titles = (
+        twin.title
+        for serial, twin in _twins.items()
+        if serial not in trained and twin.baseline and twin.baseline.is_known
+        if twin.surface and not twin.baseline.matches() and twin.surface.shows_the_change()
+    )
+    return list(dict.fromkeys(titles))
 
 
 def spoil(serials: set[int]) -> None:

@@ -9,6 +9,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,13 +28,22 @@ _VIRTUAL_SUBCLASSES, _MEMBERS = "_abc_impl", "__members__"
 
 def is_dynamic(cls: type) -> bool:
     """Whether a class can't be imported, and can be rebuilt. An immutable one is written in C."""
-    return not cls.__flags__ & IMMUTABLE and not cloudpickle_internals.is_importable(cls)
+    return not (cls.__flags__ & IMMUTABLE or cloudpickle_internals.is_importable(cls) or _home(cls))
+
+
+def _home(cls: type) -> types.ModuleType | None:
+    """The package that offers a class which its own module does not, as with `mpmath.matrix`."""
+    top, dot, _ = str(cls.__module__).partition(".")
+    package = sys.modules.get(top) if dot else None
+    return package if getattr(package, "__dict__", {}).get(cls.__name__) is cls else None
 
 
 def reduce_static(cls: type) -> Any:
     """A class that is written in C may have no name to be imported by, like `type({}.keys())`."""
     if cloudpickle_internals.is_importable(cls):
         return NotImplemented
+    if package := _home(cls):
+        return getattr, (package, cls.__name__)
     return _find_static, (cls.__module__, cls.__qualname__)
 
 

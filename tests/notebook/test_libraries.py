@@ -294,7 +294,7 @@ def test_a_scripts_assignments_reach_children_and_theirs(tmp_path):
 def test_names_from_mpmath_work_at_the_notebooks_precision(cell):
     cell("""
         from mpmath import matrix, mp, pi, sqrt
-        def f(m): return str(sqrt(2) + pi + (m / 3)[0, 0])
+        def f(m): return str(sqrt(2) + pi + (m * matrix([[1]]) / 3)[0, 0])
         with mp.workdps(40):
             assert pool.map(f, [matrix([[1]])]) == [f(matrix([[1]]))]
     """)

@@ -4,26 +4,24 @@ What was loaded is kept, with a baseline, and serves the next call if it still m
 two things last: what set-up code makes or changes, and a name that a task assigns with `global`.
 """
 
-import gc
 import pickle
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from mpnb._notebook import notices
-from mpnb._notebook.detection import bulk, generators
+from mpnb._notebook.detection import generators
 from mpnb._notebook.detection.changes import Baseline
-from mpnb._notebook.detection.immutables import is_immutable, is_immutable_kind
+from mpnb._notebook.detection.immutables import is_immutable
 from mpnb._notebook.detection.surface import Surface
 from mpnb._notebook.detection.training import Weights
 from mpnb._notebook.reuse import Reused
-from mpnb._notebook.state import attributes, restore
+from mpnb._notebook.state import attributes, restore, ties
 from mpnb._notebook.state.manifest import ATTRIBUTE, FIXED, GLOBAL, ROOT, Key
 from mpnb._notebook.state.restore import Held, Restored, held
 from mpnb._notebook.surroundings import module_sync, twins
 from mpnb._pickling import definitions
 from mpnb._pickling.definitions import EMPTY, MAIN
 
-_MAX_SEARCHED = 100_000  # Objects.
 _MAX_EXTRAS = 256
 _MAX_DEAR_EXTRAS = 4  # Those with tensors or generators, which take work at every batch or item.
 _SPOILED = object()  # The version of what stays bound only until a call brings it again.
@@ -212,7 +210,7 @@ class LoadedCall:
             key for key, entry in self._entries() if entry.weights and entry.weights.have_changed()
         ]
         for key in sorted(trained, key=lambda key: not callable(held[key].value)):  # Models first.
-            self._tied_names |= _names_bound_to(held[key])
+            self._tied_names |= ties.names_bound_to(held[key])
             if not any(each in self._sources[key].groups[key].versions for each in self._trained):
                 is_told = any(each.title == key.title for each in self._trained)
                 said += [] if is_told else [notice(key.title)]
@@ -232,7 +230,7 @@ class LoadedCall:
             self._make_own(changed)
         changed.update((key, held[key]) for key in self._trained if key in held)
         for entry in changed.values():
-            for key in () if self.is_setup else _names_bound_to(entry):
+            for key in () if self.is_setup else ties.names_bound_to(entry):
                 self._unassign(key)
         # What was loaded with a changed unit may have been changed through it.
         loads = {id(entry.bulks) for entry in changed.values()}
@@ -263,15 +261,15 @@ class LoadedCall:
             entry.own = True
         for entry, found, states in self._drawn_from:
             entry.own |= generators.states(found) != states
-        reached = _reached([_bound_value(key) for key, entry in held.items() if entry.own])
+        reached = ties.reached([ties.bound_value(key) for key, entry in held.items() if entry.own])
         for _, entry in self._entries():
-            entry.own = not reached.isdisjoint(_data_in(entry))
+            entry.own = not reached.isdisjoint(ties.data_in(entry))
 
     def _note_assignments(self) -> None:
         watched = (key for key in self._sources if key.kind == GLOBAL and self.is_setup)
         for key in {*self._assigned, *watched}:
             entry = held.get(key) or Held()
-            if _bound_value(key) is not entry.value and not entry.own:
+            if ties.bound_value(key) is not entry.value and not entry.own:
                 held[key] = entry
                 entry.own = self.is_setup
                 entry.rebound = None if self.is_setup else self._generations.get(str(key.name), 0)
@@ -311,39 +309,3 @@ def _is_named(key: Key) -> bool:
     """Whether the user's code names it, as opposed to a library's wrapper."""
     owner = definitions.known(key.owner)
     return not (isinstance(key.name, int) and isinstance(definitions.space_of(owner), str))
-
-
-def _bound_value(key: Key) -> Any:
-    if key.kind == GLOBAL:
-        return definitions.namespace(key.owner).get(str(key.name), EMPTY)
-    owner = definitions.known(key.owner)
-    return owner and attributes.bindings(owner).get(key.name)
-
-
-def _names_bound_to(entry: Held) -> set[Key]:
-    """The names that tasks have assigned to something that holds a part of this unit."""
-    rebound = [key for key, other in held.items() if other.rebound is not None]
-    data = _data_in(entry) if rebound else set()
-    return {key for key in rebound if not data.isdisjoint(_reached([_bound_value(key)]))}
-
-
-def _data_in(entry: Held) -> set[int]:
-    if entry.baseline is None:
-        return set()
-    return {id(entry.value)} | {
-        id(part)
-        for part in entry.baseline.parts
-        if type(part) in bulk.MUTABLE_CONTAINERS or hasattr(type(part), "shape")
-    }
-
-
-def _reached(level: list[Any]) -> set[int]:
-    """The ids of the objects that these refer to, nearest first."""
-    seen: set[int] = set()
-    while level and len(seen) < _MAX_SEARCHED:
-        level = level[:_MAX_SEARCHED]
-        kinds = {kind for kind in set(map(type, level)) if not is_immutable_kind(kind)}
-        new = {id(each): each for each in level if type(each) in kinds and id(each) not in seen}
-        seen.update(new)
-        level = gc.get_referents(*new.values())
-    return seen

@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import importlib.util
 import marshal
+import os
+import pathlib
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -114,8 +116,10 @@ def _program(name: str) -> types.CodeType | bytes | None:
     if not (packed and packed.origin):
         return None
     if packed.origin.program is None:
-        with open(packed.origin.file, "rb") as file:
-            return file.read()
+        try:
+            return pathlib.Path(packed.origin.file).read_bytes()
+        except OSError:  # Its code is unknown, so a call that uses it is never found again.
+            return os.urandom(16)
     return marshal.loads(packed.origin.program)  # type: ignore[no-any-return]
 
 

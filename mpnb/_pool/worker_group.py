@@ -3,6 +3,7 @@
 All of this runs in the driver's thread.
 """
 
+import functools
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -172,7 +173,8 @@ class WorkerGroup:
         try:
             child = self.supervisor.start(index, profile, entry, self._route, starter, self)
         except Exception as error:
-            self._driver.call(self._never_started, slot, error)
+            # By way of that lane, so that the items lost with its predecessor get their own errors.
+            self._errors.add(functools.partial(self._driver.call, self._never_started, slot, error))
             return
         if earlier:
             child.restarts, child.items_done = restarts, earlier.items_done

@@ -4,7 +4,9 @@ import dataclasses
 import itertools
 import os
 import random
+import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -208,3 +210,12 @@ def test_a_checkpoint_is_a_path(local_pool, value, error):
 def test_apply_takes_no_checkpoint(local_pool, tmp_path):
     with pytest.raises(TypeError, match="only maps take `checkpoint`"):
         local_pool.apply(abs, (1,), checkpoint=tmp_path)
+
+
+def test_a_module_whose_file_is_gone_does_not_stop_other_calls(pool, tmp_path, monkeypatch):
+    gone = types.ModuleType("gone")
+    gone.__file__ = str(tmp_path / "gone.py")
+    monkeypatch.setitem(sys.modules, "gone", gone)
+    for _ in range(2):
+        assert pool.map(abs, [-1], checkpoint=tmp_path / "runs") == [1]
+    assert states(pool) == ["restored"]

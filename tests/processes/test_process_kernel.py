@@ -277,7 +277,7 @@ def test_start_methods(kernel, method):
 
         value = mp.Value("i", 1)
         def report():
-            print((value.value, "torch._dynamo" in sys.modules, os.getppid()))
+            print((value.value, "mpnb._child.preload" in sys.modules, os.getppid()))
         p = mp.Process(target=report)
         p.start(); p.join()
         mp.set_start_method(None)

@@ -24,12 +24,9 @@ class Excerpt(Handle):
     """Stands for one sealed block of a file, so that its other blocks are not sent with it."""
 
     def __init__(self, block: Block) -> None:
-        super().__init__(block.handle.fd, 0)
+        super().__init__(block.handle.fd, 0, owner=block.handle)
         self.whole = block.handle
         self.sealed = [(block.offset, block.nbytes)]
-
-    def __del__(self, close: Any = None) -> None:
-        pass
 
 
 class HostFiles:

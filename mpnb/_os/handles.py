@@ -99,11 +99,27 @@ class _ByAddress(Generic[T]):
             return self.held.get(self._sorted[index]) if index >= 0 else None
 
 
-class Handle:
-    """Owns one descriptor, and closes it when dropped. Key 0 is for one that has no name yet."""
+class Descriptor:
+    """Closes a descriptor when dropped.
 
-    def __init__(self, fd: int, key: int | None = None) -> None:
+    A handle can't do that itself: until a finalizer returns, another thread can still find its
+    object through a weak reference, and would be left with a closed descriptor.
+    """
+
+    def __init__(self, fd: int) -> None:
         self.fd = fd
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.fd)
+
+
+class Handle:
+    """A descriptor, which is closed once this is dropped. Key 0 is for one that has no name yet."""
+
+    def __init__(self, fd: int, key: int | None = None, owner: object = None) -> None:
+        """`owner` is what keeps the descriptor open, if that is not to be this alone."""
+        self.fd = fd
+        self._owner = Descriptor(fd) if owner is None else owner
         self.key = int.from_bytes(os.urandom(8)) if key is None else key
         self.mapping: Mapping | None = None
         # A library's object over the whole mapping.
@@ -111,9 +127,6 @@ class Handle:
         self.sealed: list[tuple[int, int]] = []  # Offset and size of blocks that never change.
         if self.key:
             _by_key[self.key] = self
-
-    def __del__(self, close: Any = os.close) -> None:
-        close(self.fd)
 
     def renamed(self, key: int) -> "Handle":
         """Give a new descriptor its key, or return the handle that already has that key."""

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from mpnb._os import system
-from mpnb._os.handles import Block, Handle, Mapping, view_of
+from mpnb._os.handles import Block, Descriptor, Handle, Mapping, view_of
 
 SPARE_BYTES = 1 << 30
 SPARE_SEGMENTS = 64
@@ -65,22 +65,37 @@ def _is_leased(file: Handle) -> bool:
     return False
 
 
-class _Segment(Handle):
-    """The lease on a segment that this process made."""
+class _Lease(Descriptor):
+    """On a segment that this process made. When dropped, it offers the segment for reuse."""
 
-    # By `id`. If the collector could take a mapping with its segment, the spare would be unmapped.
-    _mappings: ClassVar[dict[int, Mapping]] = {}
+    # By `id`. If the collector could take a mapping with its lease, the spare would be unmapped.
+    mappings: ClassVar[dict[int, Mapping]] = {}
 
     def __init__(self, fd: int, size: int, allocator: "_Allocator | None") -> None:
         super().__init__(fd)
         self.size = size
         self.allocator = allocator  # None when it must not be reused.
 
+    def __del__(self, close: Any = os.close) -> None:
+        try:
+            mapping = self.mappings.pop(id(self), None)
+            if self.allocator:
+                self.allocator.take_back(self, mapping)
+        finally:
+            close(self.fd)
+
+
+class _Segment(Handle):
+    def __init__(self, fd: int, size: int, allocator: "_Allocator | None") -> None:
+        self.size = size
+        self.lease = _Lease(fd, size, allocator)
+        super().__init__(fd, owner=self.lease)
+
     def _map(self, size: int, flags: int) -> Mapping:
         # A mapping outlives the lease, so it must not be made from the leased file.
-        unlocked = system.reopen(self.fd) if self.allocator else None
+        unlocked = system.reopen(self.fd) if self.lease.allocator else None
         if unlocked is None:
-            self.allocator = None
+            self.lease.allocator = None
             return super()._map(size, flags)
         try:
             return Mapping(unlocked, 0, size, flags)
@@ -88,16 +103,8 @@ class _Segment(Handle):
             os.close(unlocked)
 
     def use(self, mapping: Mapping) -> None:
-        self._mappings[id(self)] = mapping
+        _Lease.mappings[id(self.lease)] = mapping
         super().use(mapping)
-
-    def __del__(self, close: Any = os.close) -> None:
-        try:
-            self._mappings.pop(id(self), None)
-            if self.allocator:
-                self.allocator.take_back(self)
-        finally:
-            close(self.fd)
 
 
 class _Allocator:
@@ -191,12 +198,12 @@ class _Allocator:
                 f"but only {available:,} bytes of memory are available"
             )
 
-    def take_back(self, segment: _Segment) -> None:
+    def take_back(self, lease: _Lease, mapping: Mapping | None) -> None:
         # A finalizer calls this, at any moment and in any thread, so it waits for no lock.
-        if len(self.spares) < SPARE_SEGMENTS and self.spare_bytes() + segment.size <= SPARE_BYTES:
-            fd = system.reopen(segment.fd)
+        if len(self.spares) < SPARE_SEGMENTS and self.spare_bytes() + lease.size <= SPARE_BYTES:
+            fd = system.reopen(lease.fd)
             if fd is not None:
-                spare = _Spare(Handle(fd, 0), segment.size, segment.mapping, time.monotonic())
+                spare = _Spare(Handle(fd, 0), lease.size, mapping, time.monotonic())
                 self.spares.append(spare)
                 on_spare_change(self.spare_bytes())
 
@@ -220,13 +227,13 @@ class _Allocator:
                 self._retire_slab(kind)
             self._drop([spare for spare in self.spares[:] if spare.since < idle_since])
             self.loans = [loan for loan in self.loans if _is_leased(loan[0])]
-            reusable = any(segment.allocator for segment in self.segments)
+            reusable = any(segment.lease.allocator for segment in self.segments)
             if not (self.slabs or reusable or self.spares or self.loans):
                 self.janitor = None
 
     def _retire_slab(self, kind: tuple[bool, int]) -> None:
         """Drop an idle slab, unless it has blocks here: then its free end costs nothing."""
-        self.slabs[kind].segment.allocator = None
+        self.slabs[kind].segment.lease.allocator = None
         survivor, used = weakref.ref(self.slabs[kind].segment), self.slabs[kind].used
         del self.slabs[kind]
         if segment := survivor():
@@ -235,7 +242,7 @@ class _Allocator:
     def forbid_reuse(self) -> None:
         with self.lock:
             for segment in self.segments:
-                segment.allocator = None
+                segment.lease.allocator = None
 
 
 def _write(block: Block, address: int) -> None:

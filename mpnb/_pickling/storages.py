@@ -35,17 +35,6 @@ class Home:
     former: object = None  # Its old memory, while an array may still point there.
 
 
-class _Borrowed(Handle):
-    """A descriptor that belongs to a torch storage, which this keeps open."""
-
-    def __init__(self, storage: UntypedStorage, fd: int, key: int) -> None:
-        super().__init__(fd, key)
-        self.storage = storage
-
-    def __del__(self, close: Any = None) -> None:
-        pass
-
-
 def _yes() -> bool:
     return True
 
@@ -133,7 +122,7 @@ def _borrow(storage: UntypedStorage) -> Block | None:
         return None
     stat = os.fstat(fd)
     key = hash((stat.st_dev, stat.st_ino or id(storage))) & (1 << 63) - 1
-    block = Block(_Borrowed(storage, fd, 0).renamed(key), 0, storage.nbytes())
+    block = Block(Handle(fd, 0, owner=storage).renamed(key), 0, storage.nbytes())
     _enter(block.name, storage)
     return block
 

@@ -559,10 +559,8 @@ def workloads() -> Iterator[Workload]:
         lambda: [np.full((224, 224, 3), i, np.uint8) for i in range(250)],
         same_as(flip, np.array_equal),
     )
-    yield applies("10,000 apply_async reading a 64 MiB global", look_up, 10_000, operator.eq)
-    yield applies(
-        "10,000 apply_async reading a global dict of 100,000", word_number, 10_000, operator.eq
-    )
+    yield applies("apply_async reading a 64 MiB global", look_up, 10_000, operator.eq)
+    yield applies("apply_async reading a global dict of 100,000", word_number, 500, operator.eq)
     yield applies("apply_async reading a global model", predict, 300, same_as(predict))
     yield new_pool("First optimizer step in a new pool", optimizer_step, 0, 2, None)
     yield Workload(
@@ -605,7 +603,7 @@ def measure(name: str, chosen: str, repeats: int, report_to: str) -> None:
     globals().update({f"unused_{index}": [index] for index in range(5000)})
     for workload in workloads():
         # loky would send the global again with each call, for minutes.
-        left_out = name == "loky" and workload.name.startswith("10,000")
+        left_out = name == "loky" and workload.name.startswith("apply_async reading")
         left_out |= name in ("joblib", "mpnb magics") and workload.name.endswith("chunksize=1")
         # Once its workers have started, it is the same pool as with fork.
         left_out |= name == "torch forkserver" and not workload.own_pool

@@ -154,7 +154,10 @@ def _computes_query(ops: list[tuple[str, Any]]) -> bool:
 def global_value(names: dict[str, Any], name: str) -> Any:
     value = names.get(name, EMPTY)
     if type(value) is getattr(types, "LazyImportType", None):  # Reading the name does the import.
-        return eval(name, names)
+        try:
+            return eval(name, names)
+        except ImportError:  # That matters only to code that goes on to use it.
+            return EMPTY
     return value
 
 

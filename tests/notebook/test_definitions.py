@@ -503,3 +503,12 @@ def test_a_task_saves_and_loads_instances_of_cell_classes(cell):
 def test_functions_from_a_script_that_was_run(cell, kernel):
     (kernel.folder / "tool.py").write_text("K = 2\ndef scale(x): return K * x\n")
     cell("%run tool.py\nK = 100\nassert pool.apply(scale, (3,)) == scale(3) == 6")
+
+
+@pytest.mark.skipif(sys.version_info < (3, 15), reason="`lazy import` is new in Python 3.15")
+def test_a_lazy_import_that_the_notebook_has_not_used(cell):
+    cell("""
+        lazy import fractions, no_such_module
+        def half(wanted): return fractions.Fraction(1, 2) if wanted else no_such_module
+        assert pool.apply(half, (True,)) == 0.5
+    """)

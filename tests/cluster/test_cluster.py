@@ -198,7 +198,9 @@ def test_a_repeated_argument_crosses_once_and_each_other_item_goes_to_one_worker
     monkeypatch.setattr(
         HostFiles, "confirm", lambda *args: (stored.append(args[1]), confirm(*args))
     )
-    job = pool.starmap_async(lambda x, row: x[7] + row[-1], [(common, row) for row in rows])
+    # With a timeout, items go one at a time, so no batch is cut and sent on to the other worker.
+    items = [(common, row) for row in rows]
+    job = pool.starmap_async(lambda x, row: x[7] + row[-1], items, task_timeout=60)
     assert job.get(60) == [common[7] + row[-1] for row in rows]
     sizes = [nbytes for _, _, nbytes in stored]
     assert sizes.count(MIB) == len(rows)

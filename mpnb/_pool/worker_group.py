@@ -210,6 +210,8 @@ class WorkerGroup:
         if (worker := self.by_slot.get(slot.index)) is None:
             return
         if slot.batch and slot.batch.work.is_interrupted:
+            if worker.child.is_leaving:  # As when `terminate` follows. A second stop would kill it.
+                return
             # It may take its time over a checkpoint, while another takes its place.
             worker.child.send(protocol.Stop())
             worker.child.stop(signal.SIGINT)

@@ -126,7 +126,7 @@ def test_an_earlier_array_never_reads_freed_memory(size, export, part):
     assert (array == 7).all()
 
 
-def test_small_shared_tensors_pin_little_and_all_of_it_is_counted():
+def check_what_small_shared_tensors_pin():
     def held():
         segments.give_back()
         return mpnb.shared_memory(thorough=False).transfer_bytes
@@ -140,6 +140,12 @@ def test_small_shared_tensors_pin_little_and_all_of_it_is_counted():
     assert held() - before < MIB
     kept = [mpnb.share(torch.zeros(100_000)) for _ in range(20)][::10]
     assert held() - before > 3 * MIB
+
+
+def test_small_shared_tensors_pin_little_and_all_of_it_is_counted():
+    # In a new process, since here an earlier test's tensor may pin the slab that is being filled.
+    with mpnb.Pool(1) as pool:
+        pool.apply(check_what_small_shared_tensors_pin)
 
 
 def test_what_can_change_is_never_in_a_file_that_may_go_to_other_hosts():
